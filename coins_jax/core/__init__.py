@@ -1,0 +1,1 @@
+"""What every system shares: mesh, trainer, checkpoints, stages, weights and tables."""

@@ -1,0 +1,5 @@
+"""The one exception that commands show without a traceback."""
+
+
+class UserError(Exception):
+    """A fault in the user's files, settings or set-up. The message is one line with a remedy."""

@@ -1,0 +1,1 @@
+"""Stories and rules as plain records, and the readers that make them."""

@@ -1,0 +1,47 @@
+"""The plain records that readers return and everything downstream consumes."""
+
+import dataclasses
+from typing import Literal, Self
+
+Task = Literal["nsc", "seg"]
+Relation = Literal["effect", "cause"]
+RuleForm = Literal["general", "specific"]
+
+RELATIONS: tuple[Relation, Relation] = ("effect", "cause")
+
+
+@dataclasses.dataclass(frozen=True)
+class Story:
+    """A story as sentence slots.
+
+    `missing` lists the slots to write, counted from 0. Such a slot holds its gold sentence, or ""
+    when there is none. `where` is "file:line", for messages.
+    """
+
+    id: str
+    sentences: tuple[str, ...]
+    missing: tuple[int, ...] = ()
+    where: str = dataclasses.field(default="", compare=False)
+
+    @property
+    def key(self) -> str:
+        """Lower-cased letters and digits: equal for one story however a data set spells it."""
+        return "".join(filter(str.isalnum, "".join(self.sentences).lower()))
+
+    @property
+    def gold(self) -> tuple[str, ...]:
+        return tuple(self.sentences[slot] for slot in self.missing)
+
+    def without_gold(self) -> Self:
+        given = ("" if slot in self.missing else text for slot, text in enumerate(self.sentences))
+        return dataclasses.replace(self, sentences=tuple(given))
+
+
+@dataclasses.dataclass(frozen=True)
+class Annotation:
+    """One annotator's rule sets about sentence `slot` of a full story. A set may be empty."""
+
+    story: Story
+    slot: int
+    effect: tuple[str, ...]
+    cause: tuple[str, ...]

@@ -1,0 +1,9 @@
+"""Lists the packages, so that the top-level `configs` folder ships as `coins_jax.configs`."""
+
+from setuptools import find_packages, setup
+
+setup(
+    packages=[*find_packages(include=["coins_jax*"]), "coins_jax.configs"],
+    package_dir={"coins_jax.configs": "configs"},
+    package_data={"coins_jax": ["py.typed", "sample/*"]},
+)
