@@ -1,0 +1,166 @@
+"""Text files as numbered lines, and tables as people and spreadsheets save them."""
+
+import collections
+import csv
+import io
+import itertools
+import json
+import logging
+import re
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from etils.epath import Path
+
+from coins_jax.core.errors import UserError
+
+DELIMITERS = "\t,;|"
+
+_HEAD_LINES = 30
+_NOT_DATA = re.compile(
+    r"[.]|~\$|(readme|licen[sc]e|copying|notice|thumbs\.db|desktop\.ini)\b", re.I
+)
+_NOT_UTF8 = re.compile("[\0\udc80-\udcff]")
+
+_log = logging.getLogger(__name__)
+
+
+class Line(NamedTuple):
+    """A line without its line end. `number` counts from 1."""
+
+    path: Path
+    number: int
+    text: str
+
+    @property
+    def where(self) -> str:
+        return f"{self.path}:{self.number}"
+
+
+class Header(NamedTuple):
+    """`columns` are reduced to lower-cased letters and digits: `Story ID` is `storyid`."""
+
+    line: Line
+    delimiter: str
+    columns: tuple[str, ...]
+
+
+def data_files(path: str) -> list[Path]:
+    """The file `path`, or that folder's files in order, less hidden ones, READMEs and licences."""
+    root = Path(path).expanduser()
+    if not path or not (path == "-" or root.exists()):
+        raise UserError(f"{path or repr(path)}: no such file or folder; check the path")
+    if not root.is_dir():
+        return [root]
+    entries = sorted(entry for entry in root.iterdir() if not _NOT_DATA.match(entry.name))
+    files = [entry for entry in entries if not entry.is_dir()]
+    if not files:
+        raise UserError(f"{path}: no data files in this folder; name a file, or a folder of files")
+    if folders := [entry.name for entry in entries if entry.is_dir()]:
+        _log.warning("%s: folders inside it are not read: %s", path, ", ".join(folders))
+    return files
+
+
+def read_lines(path: Path) -> Iterator[Line]:
+    """Every line of a UTF-8 file, blank ones included. The path "-" is standard input."""
+    try:
+        raw: Any = sys.stdin.buffer if str(path) == "-" else path.open("rb")
+        # Bad bytes are let through as surrogates so that the message can name their line.
+        with io.TextIOWrapper(raw, encoding="utf-8-sig", errors="surrogateescape") as stream:
+            for number, text in enumerate(stream, start=1):
+                if "\0" in text or (not text.isascii() and _NOT_UTF8.search(text)):
+                    raise UserError(f"{path}:{number}: not UTF-8 text; save the file as UTF-8")
+                yield Line(path, number, text.removesuffix("\n"))
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}; name a file that can be read") from error
+
+
+def peek(lines: Iterable[Line]) -> tuple[list[Line], Iterator[Line]]:
+    """The first few lines that are not blank, and all lines again: a pipe can be read only once."""
+    ahead, again = itertools.tee(lines)
+    return list(itertools.islice(filled(ahead), _HEAD_LINES)), again
+
+
+def filled(lines: Iterable[Line]) -> Iterator[Line]:
+    return (line for line in lines if line.text.strip())
+
+
+def parse_json(line: Line) -> dict[str, Any]:
+    try:
+        record = json.loads(line.text)
+    except json.JSONDecodeError as error:
+        raise UserError(f"{line.where}: {error.msg}; write one JSON object a line") from error
+    if not isinstance(record, dict):
+        raise UserError(f"{line.where}: not a JSON object; write one JSON object a line")
+    return record
+
+
+def split_cells(text: str, delimiter: str) -> list[str]:
+    """The cells of one line, leniently: for telling layouts apart, not for reading them."""
+    try:
+        return trimmed(next(csv.reader([text], delimiter=delimiter, skipinitialspace=True)))
+    except csv.Error:
+        return [text]
+
+
+def find_header(head: Iterable[Line], known: Callable[[Collection[str]], bool]) -> Header | None:
+    """The first line whose column names are `known`, under whichever delimiter makes them so."""
+    for line, delimiter in itertools.product(head, DELIMITERS):
+        columns = _column_names(split_cells(line.text, delimiter))
+        if known(columns):
+            for name, count in collections.Counter(columns).items():
+                if name and count > 1:
+                    raise UserError(f"{line.where}: {count} columns are named {name}; rename one")
+            return Header(line, delimiter, columns)
+    return None
+
+
+def read_rows(lines: Iterable[Line], delimiter: str) -> Iterator[tuple[Line, list[str]]]:
+    """The cells of every row that is not empty, with the line on which the row starts."""
+    pending: list[Line] = []
+
+    def texts() -> Iterator[str]:
+        for line in lines:
+            pending.append(line)
+            yield line.text.rstrip(" ") + "\n"
+
+    try:
+        for cells in csv.reader(texts(), delimiter=delimiter, skipinitialspace=True, strict=True):
+            if any(cell.strip() for cell in cells):
+                yield pending[0], cells
+            pending.clear()
+    except csv.Error as error:
+        raise UserError(
+            f"{pending[0].where}: a cell that opens with a quotation mark does not close with one; "
+            'wrap the whole cell in " and double each " inside it'
+        ) from error
+
+
+def read_table(lines: Iterable[Line], header: Header) -> Iterator[tuple[Line, dict[str, str]]]:
+    """The rows below `header`, by column name. Titles above it and repeats of it are left out."""
+    width = len(header.columns)
+    lines = iter(lines)
+    for title in itertools.takewhile(lambda line: line != header.line, lines):
+        if sum(map(bool, split_cells(title.text, header.delimiter))) >= max(width, 3):
+            raise UserError(f"{title.where}: a full row above the header; move it below")
+    for line, cells in read_rows(lines, header.delimiter):
+        if len(cells) < width or len(trimmed(cells)) > width:
+            raise UserError(
+                f"{line.where}: {len(cells)} cells, but the header has {width}; give every row "
+                f"{width} and put quotation marks around cells that contain {header.delimiter!r}"
+            )
+        if line.text.lstrip("\ufeff") != header.line.text:
+            yield line, dict(zip(header.columns, cells, strict=False))
+
+
+def _column_names(cells: Iterable[str]) -> tuple[str, ...]:
+    return tuple("".join(filter(str.isalnum, cell.lower())) for cell in cells)
+
+
+def trimmed(cells: list[str]) -> list[str]:
+    """`cells` without the empty ones at the end."""
+    end = len(cells)
+    while end and not cells[end - 1].strip():
+        end -= 1
+    return cells[:end]
