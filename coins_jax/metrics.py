@@ -130,7 +130,7 @@ def _read_references(path: str, task: Task, written: Sequence[str]) -> list[str]
     lines = [line for file in files for line in tables.read_lines(file)]
     texts = tables.trimmed([clean(line.text) for line in lines])
     is_prose = texts and written and _sentences(texts) - _sentences(written) >= _GIVEN_SENTENCES
-    is_seg = files[0].suffix == ".post"
+    is_seg = files[0].suffix.lower() == ".post"
     if is_prose or is_seg or marked_layout(tables.peek(lines)[0]):
         _log.info("%s: read as stories; their missing sentences are the references", path)
         # A single file may be a pipe, which cannot be read again.

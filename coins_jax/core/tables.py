@@ -90,9 +90,9 @@ def parse_json(line: Line) -> dict[str, Any]:
     try:
         record = json.loads(line.text)
     except json.JSONDecodeError as error:
-        raise UserError(f"{line.where}: {error.msg}; write one JSON object a line") from error
+        raise UserError(f"{line.where}: bad JSON ({error.msg}); write one object a line") from error
     if not isinstance(record, dict):
-        raise UserError(f"{line.where}: not a JSON object; write one JSON object a line")
+        raise UserError(f"{line.where}: not a JSON object; write one object a line")
     return record
 
 
@@ -123,7 +123,7 @@ def read_rows(lines: Iterable[Line], delimiter: str) -> Iterator[tuple[Line, lis
     def texts() -> Iterator[str]:
         for line in lines:
             pending.append(line)
-            yield line.text.rstrip(" ") + "\n"
+            yield line.text.rstrip(" ") + "\n"  # csv refuses a space after a closing quote.
 
     try:
         for cells in csv.reader(texts(), delimiter=delimiter, skipinitialspace=True, strict=True):

@@ -100,7 +100,7 @@ def _selected(line: Line, row: dict[str, str]) -> tuple[Story, int]:
     splits = _splits_around(row["story"], selected)
     if not splits:
         raise UserError(
-            f"{line.where}: the selected sentence {selected!r:.50} is not in the story; "
+            f"{line.where}: the selected sentence {selected[:50]!r} is not in the story; "
             "copy it from there exactly"
         )
     # The index matters only when a story repeats the sentence.
@@ -126,4 +126,4 @@ def _splits_around(story: str, selected: str) -> list[tuple[tuple[str, ...], int
 def _split(story: str) -> tuple[str, ...]:
     if _SEPARATOR in story:
         return tuple(filter(None, map(clean, story.split(_SEPARATOR))))
-    return tuple(split_into(story, _STORY_LENGTH, Break.PRONOUN))
+    return tuple(split_into(story, _STORY_LENGTH, Break.CAPITAL))

@@ -9,18 +9,21 @@ MASK = re.compile(r"\[\s*mask(?![a-z])([^\[\]]*\]?)\.?", re.I)
 LONGEST_GAP = 100
 
 _SIZE = re.compile(r"\s*(?::\s*0*([0-9]{1,3})\s*)?\]")
+_CELL_BORDER = re.compile(r'[.!?\]]"?[,;|]"?[A-Z\[]')
 _QUOTED_CELL = re.compile(r'"((?:[^"]|"")*)"')
 
 
 def parse_masked(text: str, where: str) -> tuple[list[str], list[int]]:
     """The sentences and the missing slots of `GIVEN` or `GIVEN<tab>GOLD`."""
     given, _, gold = text.strip().partition("\t")
-    if MASK.search(gold) or "\t" in gold.strip():
+    if MASK.search(gold) or "\t" in gold.strip() or _CELL_BORDER.search(given):
         raise UserError(
-            f"{where}: a tab may only come between a story and its missing sentences; "
-            "separate sentences with spaces"
+            f"{where}: a story with [MASK] is split into cells; put spaces between its sentences, "
+            "and one tab before the missing ones if you give them"
         )
-    given, gold = _unquoted(given), _unquoted(gold)
+    # The format has no quoting, but a spreadsheet that saves it adds some.
+    if _QUOTED_CELL.fullmatch(given) or '""' in gold:
+        given, gold = _unquoted(given), _unquoted(gold)
     parts = [clean(part) for part in MASK.split(given)]
     passages, sizes = parts[::2], [_gap_size(suffix, where) for suffix in parts[1::2]]
     # The published lines have two sentences before the gap and one after, however punctuated.
@@ -62,6 +65,5 @@ def _gap_size(suffix: str, where: str) -> int:
 
 
 def _unquoted(cell: str) -> str:
-    """The format has no quoting, but a spreadsheet that saves it adds some."""
     match = _QUOTED_CELL.fullmatch(cell.strip())
-    return match[1].replace('""', '"') if match and ('""' in cell or MASK.search(cell)) else cell
+    return match[1].replace('""', '"') if match else cell

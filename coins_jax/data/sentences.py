@@ -13,7 +13,7 @@ _STOPS = (".", "!", "?", "\u2026")
 _QUOTATION = re.compile('(?<!\\w)"[^"]*"|\u201c[^\u201c\u201d]*\u201d')
 _ABBREVIATION = re.compile(
     r"(mrs?|ms|dr|prof|rev|sgt|capt|lt|gen|gov|sen|st|mt|ave|jr|sr|inc|co|vs|oz|lbs?|ft|approx"
-    r"|jan|feb|aug|sept?|oct|nov|dec|ph\.d|(?![ap]\.m)([a-z]\.)*[a-z])\.",
+    r"|jan|feb|aug|sept?|oct|nov|dec|ph\.d|(?![ap]\.m)([a-z]\.)+[a-z]|(?-i:[A-Z]))\.",
     re.I,
 )
 _LOOSE_END = re.compile(r"([ap]\.m|etc)\.$|\.\.$|\u2026$", re.I)
@@ -32,7 +32,7 @@ class Break(enum.IntEnum):
 
     NEVER = 0
     COMMA = 1  # left, she
-    PRONOUN = 2  # left I
+    CAPITAL = 2  # left I / left, Tom
     POSSIBLE = 3  # left She / Dr. Lee / "Go!" she
     PROBABLE = 4  # left. she / the Dr. She
     CERTAIN = 5  # left. She
@@ -47,7 +47,7 @@ def clean(text: str) -> str:
 
 def detokenize(text: str) -> str:
     """Undoes the spaces that SEG's files put around punctuation."""
-    text = re.sub(r'" ([^"]*) "', r'"\1"', clean(text))
+    text = re.sub(r'" ?([^"]*?) ?"', r'"\1"', clean(text))
     return re.sub(r" (?=[.,!?;:%)])|(?<=[($]) ", "", text)
 
 
@@ -106,9 +106,10 @@ def _rank(words: list[str], at: int) -> Break:
     if not ends_sentence(before):
         if _OPENER.match(after) or (before.endswith('"') and after[0].isupper()):
             return Break.POSSIBLE
-        if _PRONOUN_I.match(after):
-            return Break.PRONOUN
-        return Break.COMMA if before.endswith((",", ";")) else Break.NEVER
+        pauses = before.endswith((",", ";"))
+        if _PRONOUN_I.match(after) or (pauses and after[0].isupper()):
+            return Break.CAPITAL
+        return Break.COMMA if pauses else Break.NEVER
     is_grade = len(before) == 2 and at > 1 and words[at - 2] in ("a", "an")
     if _ABBREVIATION.fullmatch(before) and not is_grade:
         return Break.PROBABLE if _OPENER.match(after) or _PRONOUN_I.match(after) else Break.POSSIBLE

@@ -29,11 +29,11 @@ def parse_stories(path: str, task: Task | None = None) -> Iterator[Story]:
     """The stories of a file or folder, each with only the gaps that its file marks."""
     files = story_files(path)
     for file in files:
-        if file.suffix == ".post":
+        if file.suffix.lower() == ".post":
             yield from _from_seg(file)
-        elif file.suffix != ".response":
+        elif file.suffix.lower() != ".response":
             yield from parse_lines(tables.read_lines(file), task)
-        elif (post := file.with_suffix(".post")) not in files:
+        elif (post := _sibling(file, ".post")) not in files:
             if not post.exists():
                 raise UserError(f"{file}: holds only endings; put {post.name} beside it")
             yield from _from_seg(post)
@@ -81,7 +81,7 @@ def _from_text(lines: Iterable[Line], task: Task | None) -> Iterator[Story]:
     for line in tables.filled(lines):
         if task and not MASK.search(line.text):
             raise UserError(
-                f"{line.where}: nothing to write in {clean(line.text)!r:.50}; add [MASK] where "
+                f"{line.where}: nothing to write in {clean(line.text)[:50]!r}; add [MASK] where "
                 "two sentences are missing, or [MASK:n] where n are"
             )
         yield _story(line, *_parse_text(line.text, line))
@@ -143,7 +143,7 @@ def _from_rows(delimiter: str, lines: Iterable[Line], task: Task | None) -> Iter
 
 
 def _from_seg(post: Path) -> Iterator[Story]:
-    response = post.with_suffix(".response")
+    response = _sibling(post, ".response")
     lines: Iterable[Line] = tables.filled(tables.read_lines(post))
     endings: Iterable[str] = itertools.repeat("")
     if response.exists():
@@ -161,6 +161,10 @@ def _from_seg(post: Path) -> Iterator[Story]:
                 f"{line.where}: {len(given)} cells; give {_SEG_GIVEN} sentences with tabs between"
             )
         yield _story(line, [*given, detokenize(ending)], [_SEG_GIVEN])
+
+
+def _sibling(file: Path, suffix: str) -> Path:
+    return file.with_suffix(suffix.upper() if file.suffix.isupper() else suffix)
 
 
 def _parse_text(text: str, line: Line) -> tuple[list[str], list[int]]:
@@ -188,7 +192,7 @@ def _story(line: Line, sentences: list[str], missing: list[int], name: str = "")
         raise UserError(f"{line.where}: no sentence is given; write at least one")
     if len(sentences) < 2:
         raise UserError(
-            f"{line.where}: {sentences[0]!r:.50} is not a story of two or more sentences; write "
+            f"{line.where}: {sentences[0][:50]!r} is not a story of two or more sentences; write "
             "a whole story on each line, or a table with the header sentence1,sentence2,..."
         )
     return story
