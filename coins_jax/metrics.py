@@ -1,72 +1,73 @@
-"""BLEU, ROUGE-L and Distinct-N, as defined in docs/metrics.md, for texts and for files."""
+"""BLEU, ROUGE-L and Distinct-N, as defined in docs/metrics.md."""
 
 import collections
-import logging
 import math
 import re
-import statistics
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from coins_jax.core import tables
-from coins_jax.core.errors import UserError
-from coins_jax.core.tables import Line
-from coins_jax.data.masks import MASK
-from coins_jax.data.records import Story, Task
-from coins_jax.data.sentences import clean, split_sentences
-from coins_jax.data.stories import require_whole, with_task_gap
-from coins_jax.data.story_files import marked_layout, parse_lines, parse_stories, story_files
+from coins_jax.data.records import Task
 
 Tokens = Sequence[str]
 
 _TOKEN = re.compile(r"\w+(?=n't\b)|n't\b|'(?:s|m|d|re|ve|ll)\b|\w+|[^\w\s]")
-# Both tasks give at least this many sentences of a five-sentence story.
-_GIVEN_SENTENCES = 3
 
-_log = logging.getLogger(__name__)
+
+class Overlap(NamedTuple):
+    """What BLEU and ROUGE-L need of one output and its reference. A corpus is their sum."""
+
+    matched_unigrams: float
+    unigrams: float
+    matched_bigrams: float
+    bigrams: float
+    reference_length: float
+    lcs_f1: float
+    outputs: float = 1
 
 
 def score(task: Task, hypotheses: Sequence[str], references: Sequence[str]) -> dict[str, float]:
-    """BLEU and ROUGE-L from 0 to 100 and Distinct-N from 0 to 1. NSC is scored in lower case."""
-    written, gold = (
-        [tokenize(text.lower() if task == "nsc" else text) for text in texts]
-        for texts in (hypotheses, references)
-    )
+    """BLEU and ROUGE-L from 0 to 100 and Distinct-N from 0 to 1."""
+    counts = overlap_counts(task, hypotheses, references)
+    written = [tokenize(text, task) for text in hypotheses]
+    variety = {f"distinct{n}": distinct(written, n) for n in (2, 3)}
+    totals = [math.fsum(row[at] for row in counts) for at in range(len(Overlap._fields))]
+    return overlap_scores(totals) | variety
+
+
+def tokenize(text: str, task: Task) -> list[str]:
+    """NSC is scored in lower case."""
+    return _TOKEN.findall((text.lower() if task == "nsc" else text).replace("\u2019", "'"))
+
+
+def overlap_counts(
+    task: Task, hypotheses: Sequence[str], references: Sequence[str]
+) -> list[Overlap]:
+    def overlap(written: Tokens, gold: Tokens) -> Overlap:
+        unigrams, bigrams = _ngrams(written, 1), _ngrams(written, 2)
+        return Overlap(
+            matched_unigrams=(unigrams & _ngrams(gold, 1)).total(),
+            unigrams=unigrams.total(),
+            matched_bigrams=(bigrams & _ngrams(gold, 2)).total(),
+            bigrams=bigrams.total(),
+            reference_length=len(gold),
+            lcs_f1=2 * _common_length(written, gold) / max(len(written) + len(gold), 1),
+        )
+
+    pairs = zip(hypotheses, references, strict=True)
+    return [overlap(tokenize(written, task), tokenize(gold, task)) for written, gold in pairs]
+
+
+def overlap_scores(totals: Sequence[float]) -> dict[str, float]:
+    """Cumulative corpus BLEU without smoothing, and mean ROUGE-L, from summed `Overlap`s."""
+    total = Overlap(*totals)
+    brevity = math.exp(min(0, 1 - total.reference_length / max(total.unigrams, 1)))
+    unigram = total.matched_unigrams / max(total.unigrams, 1)
+    bigram = total.matched_bigrams / max(total.bigrams, 1)
     return {
-        "bleu1": bleu(written, gold, 1),
-        "bleu2": bleu(written, gold, 2),
-        "rouge_l": rouge_l(written, gold),
-        "distinct2": distinct(written, 2),
-        "distinct3": distinct(written, 3),
+        "bleu1": 100 * brevity * unigram,
+        "bleu2": 100 * brevity * math.sqrt(unigram * bigram),
+        "rouge_l": 100 * total.lcs_f1 / max(total.outputs, 1),
     }
-
-
-def tokenize(text: str) -> list[str]:
-    return _TOKEN.findall(text)
-
-
-def bleu(hypotheses: Sequence[Tokens], references: Sequence[Tokens], order: int) -> float:
-    """Cumulative corpus BLEU without smoothing."""
-    precisions = []
-    for n in range(1, order + 1):
-        matched = total = 0
-        for hypothesis, reference in zip(hypotheses, references, strict=True):
-            ngrams = _ngrams(hypothesis, n)
-            matched += (ngrams & _ngrams(reference, n)).total()
-            total += ngrams.total()
-        if not matched:
-            return 0.0
-        precisions.append(matched / total)
-    brevity = math.exp(min(0, 1 - sum(map(len, references)) / sum(map(len, hypotheses))))
-    return 100 * brevity * math.prod(precisions) ** (1 / order)
-
-
-def rouge_l(hypotheses: Sequence[Tokens], references: Sequence[Tokens]) -> float:
-    """The mean F1 of each pair's longest common subsequence."""
-    scores = [
-        2 * _common_length(hypothesis, reference) / max(len(hypothesis) + len(reference), 1)
-        for hypothesis, reference in zip(hypotheses, references, strict=True)
-    ]
-    return 100 * math.fsum(scores) / max(len(scores), 1)
 
 
 def distinct(hypotheses: Sequence[Tokens], n: int) -> float:
@@ -86,68 +87,3 @@ def _common_length(first: Tokens, second: Tokens) -> int:
             row.append(above[at] + 1 if token == other else max(above[at + 1], row[at]))
         above = row
     return above[-1]
-
-
-def score_files(task: Task, hypotheses: str, references: str) -> dict[str, float]:
-    """Scores the outputs in one file against the references in another, paired by order."""
-    if hypotheses == references == "-":
-        raise UserError("hypotheses and references are both standard input; name a file for one")
-    written = _read_hypotheses(hypotheses)
-    gold = _read_references(references, task, written)
-    if not gold:
-        raise UserError(f"{references}: holds no references; give one a line, or a file of stories")
-    if len(written) < len(gold) or any(written[len(gold) :]):
-        raise UserError(
-            f"{hypotheses}: {len(written)} outputs, but {references} has {len(gold)} references; "
-            "give one output for each, with an empty line for an empty output"
-        )
-    return score(task, written[: len(gold)], gold)
-
-
-def _read_hypotheses(path: str) -> list[str]:
-    lines = [line for file in tables.data_files(path) for line in tables.read_lines(file)]
-    filled = list(tables.filled(lines))
-    if filled and filled[0].text.lstrip().startswith("{"):
-        return [_generated(line) for line in filled]
-    for line in filled:
-        if MASK.search(line.text):
-            raise UserError(
-                f"{line.where}: an output holds [MASK]; give the written sentences only"
-            )
-    return [clean(line.text) for line in lines]
-
-
-def _generated(line: Line) -> str:
-    generated = tables.parse_json(line).get("generated")
-    sentences = [generated] if isinstance(generated, str) else generated
-    if not isinstance(sentences, list) or not all(isinstance(text, str) for text in sentences):
-        raise UserError(f'{line.where}: no "generated" sentences; give the output of `complete`')
-    return clean(" ".join(sentences))
-
-
-def _read_references(path: str, task: Task, written: Sequence[str]) -> list[str]:
-    files = story_files(path)
-    lines = [line for file in files for line in tables.read_lines(file)]
-    texts = tables.trimmed([clean(line.text) for line in lines])
-    is_prose = texts and written and _sentences(texts) - _sentences(written) >= _GIVEN_SENTENCES
-    is_seg = files[0].suffix.lower() == ".post"
-    if is_prose or is_seg or marked_layout(tables.peek(lines)[0]):
-        _log.info("%s: read as stories; their missing sentences are the references", path)
-        # A single file may be a pipe, which cannot be read again.
-        stories = parse_stories(path) if is_seg or len(files) > 1 else parse_lines(lines)
-        return [_gold(story, task) for story in stories]
-    if "" in texts:
-        raise UserError(
-            f"{lines[texts.index('')].where}: the reference is empty; "
-            "fill it in, or remove this line and the output that goes with it"
-        )
-    return texts
-
-
-def _gold(story: Story, task: Task) -> str:
-    """The sentences that `complete` would be asked to write."""
-    return " ".join((require_whole(story) if story.missing else with_task_gap(story, task)).gold)
-
-
-def _sentences(texts: Sequence[str]) -> float:
-    return statistics.median(len(split_sentences(text)) for text in texts)

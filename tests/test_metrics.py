@@ -10,7 +10,8 @@ from rouge_score.rouge_scorer import RougeScorer
 from sacrebleu.metrics import BLEU
 
 from coins_jax.core.errors import UserError
-from coins_jax.metrics import score, score_files, tokenize
+from coins_jax.metrics import score, tokenize
+from coins_jax.scoring import score_files
 
 TEXTS = st.lists(st.sampled_from(["a", "b", "c", "A", "."]), max_size=8).map(" ".join)
 PAIRS = st.lists(st.tuples(TEXTS, TEXTS), min_size=1, max_size=5)
@@ -32,7 +33,10 @@ def score_lines(tmp_path):
 
 
 def test_clitics_and_punctuation_are_tokens():
-    assert " ".join(tokenize("Bo's dog didn't pay $3.50!")) == "Bo 's dog did n't pay $ 3 . 50 !"
+    assert (
+        " ".join(tokenize("Bo's dog didn't pay $3.50!", "seg"))
+        == "Bo 's dog did n't pay $ 3 . 50 !"
+    )
 
 
 def test_bleu_is_over_the_corpus_not_a_mean_over_sentences():

@@ -1,0 +1,129 @@
+"""Batched beam search inside jit. It sees a step function, not a model."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from coins_jax.layouts import PAD
+
+# (rows, position, last tokens, per-beam state, cache) -> (log-probabilities, state, cache).
+# `rows` are the batch's rows in this tile, by which the function finds its per-story constants;
+# a row past the batch only fills the tile. The state follows its beam; the cache never moves.
+Step = Callable[
+    [Int[Array, " tile"], Int[Array, ""], Int[Array, "tile beam"], PyTree, PyTree],
+    tuple[Float[Array, "tile beam vocab"], PyTree, PyTree],
+]
+
+
+class Hypotheses(NamedTuple):
+    """Finished hypotheses, best first: tokens through the end token, then `PAD`.
+
+    A score is the mean log-probability of those tokens, or -inf where no hypothesis is held.
+    """
+
+    tokens: Int[Array, "rows beam length"]
+    scores: Float[Array, "rows beam"]
+
+
+class _Beams(NamedTuple):
+    tokens: Int[Array, "rows beam length"]
+    last: Int[Array, "rows beam"]
+    sums: Float[Array, "rows beam"]
+    state: PyTree
+    finished: Hypotheses
+
+
+def _select(tree: PyTree, beams: Int[Array, "rows chosen"]) -> Any:
+    return jax.tree.map(lambda leaf: jax.vmap(lambda row, at: row[at])(leaf, beams), tree)
+
+
+def _extend(
+    beams: _Beams, log_probs: Float[Array, "rows beam vocab"], position: Array, end: int
+) -> _Beams:
+    """Retires the best extensions that end, and continues the best of the others."""
+    rows, width, vocab = log_probs.shape
+    # Twice the width leaves enough to continue even if every beam ends. Width 1 is greedy.
+    wanted = 2 * width if width > 1 else 1
+    per_beam = min(wanted, vocab)
+    best, words = lax.top_k(log_probs.reshape(-1, vocab), per_beam)
+    sums = (beams.sums.reshape(-1, 1) + best).reshape(rows, -1)
+    sums, picked = lax.top_k(sums, wanted)
+    parents, words = picked // per_beam, _select(words.reshape(rows, -1), picked)
+    tokens = _select(beams.tokens, parents).at[:, :, position].set(words)
+
+    ends = (words == end) & (sums > -jnp.inf)
+    retired = Hypotheses(tokens, jnp.where(ends, sums / (position + 1), -jnp.inf))
+    pool = jax.tree.map(lambda *parts: jnp.concatenate(parts, 1), beams.finished, retired)
+    finished = _select(pool, lax.top_k(pool.scores, width)[1])
+
+    sums, kept = lax.top_k(jnp.where(ends, -jnp.inf, sums), width)
+    tokens, words, parents = _select((tokens, words, parents), kept)
+    return _Beams(tokens, words, sums, _select(beams.state, parents), finished)
+
+
+def beam_search(
+    step: Step,
+    cache: PyTree,
+    state: PyTree,
+    first: Int[Array, " rows"],
+    active: Bool[Array, " rows"],
+    banned: Bool[Array, " vocab"],
+    *,
+    end: int,
+    width: int,
+    limit: int,
+    tile: int,
+) -> Hypotheses:
+    """The `width` best sequences of 1 to `limit` tokens and `end`, for each active row.
+
+    `first` is the token that `step` sees first, and `state` has a leading axis of rows. A row stops
+    once no live hypothesis can beat its best finished one; rows that go on are gathered into tiles
+    of `tile`, so finished rows cost nothing.
+    """
+    rows = len(first)
+    tile = min(tile, rows)
+    is_end = jnp.arange(len(banned)) == end
+
+    def running(beams: _Beams) -> Bool[Array, " rows"]:
+        # Sums only fall, so at best a live hypothesis keeps its sum up to the greatest length.
+        return beams.sums[:, 0] / (limit + 1) > beams.finished.scores[:, 0]
+
+    def advance(carry: tuple[Array, _Beams, PyTree]) -> tuple[Array, _Beams, PyTree]:
+        position, beams, cache = carry
+        live = running(beams)
+        (queue,) = jnp.nonzero(live, size=rows + tile, fill_value=rows)
+        forbidden = jnp.where(position == limit, ~is_end, banned | is_end & (position == 0))
+
+        def advance_tile(index: Array, carry: tuple[_Beams, PyTree]) -> tuple[_Beams, PyTree]:
+            beams, cache = carry
+            at = lax.dynamic_slice_in_dim(queue, index * tile, tile)
+            part = jax.tree.map(lambda leaf: leaf.at[at].get(mode="clip"), beams)
+            log_probs, state, cache = step(at, position, part.last, part.state, cache)
+            log_probs = jnp.where(forbidden, -jnp.inf, log_probs)
+            part = _extend(part._replace(state=state), log_probs, position, end)
+            beams = jax.tree.map(lambda old, new: old.at[at].set(new, mode="drop"), beams, part)
+            return beams, cache
+
+        tiles = -(-live.sum() // tile)
+        return position + 1, *lax.fori_loop(0, tiles, advance_tile, (beams, cache))
+
+    def for_each_beam(leaf: Array) -> Array:
+        return jnp.repeat(leaf[:, None], width, axis=1)
+
+    empty = jnp.full((rows, width, limit + 1), PAD)
+    nothing = jnp.full((rows, width), -jnp.inf, jnp.float32)
+    start = _Beams(
+        tokens=empty,
+        last=for_each_beam(first),
+        sums=nothing.at[:, 0].set(jnp.where(active, 0, -jnp.inf)),
+        state=jax.tree.map(for_each_beam, state),
+        finished=Hypotheses(empty, nothing),
+    )
+    _, beams, _ = lax.while_loop(
+        lambda carry: running(carry[1]).any(), advance, (jnp.int32(0), start, cache)
+    )
+    return beams.finished

@@ -1,0 +1,126 @@
+"""What the commands that need a model do. Importing this imports JAX."""
+
+import contextlib
+import logging
+import shlex
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+from coins_jax import evaluation, pipeline
+from coins_jax.core import configs, files
+from coins_jax.core.batching import map_in_batches
+from coins_jax.core.errors import UserError
+from coins_jax.core.progress import progress
+from coins_jax.core.stages import PREDICTIONS
+from coins_jax.data import splits
+from coins_jax.data.records import RELATIONS, Story
+from coins_jax.data.stories import read_prompts, read_stories, with_task_gap
+from coins_jax.methods import Method, method_of
+from coins_jax.methods.base import Completion
+from coins_jax.run import TEST, Run
+from coins_jax.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+# Batches that are sorted by length together, and then written out.
+WINDOW = 32
+OWN_STORY = {
+    "nsc": "Ann baked a cake. It smelled good. [MASK] Everyone asked for more.",
+    "seg": "Ann baked a cake. It smelled good. She took it to work. She cut it up. [MASK:1]",
+}
+
+
+def train(values: Mapping[str, Any], workdir: Path, *, redo: str | None, reuse: bool) -> None:
+    settings = configs.build(Settings, values)
+    results = pipeline.train(settings, workdir, redo=redo, reuse=reuse)
+    shown = files.read_json_lines(workdir / PREDICTIONS)[:3]
+    for story, completion in zip(read_stories(str(workdir / TEST)), shown, strict=False):
+        print(*_describe(story, completion), "", sep="\n")
+    source = " of the bundled sample" if results["data"]["bundled_sample"] else ""
+    print(f"Scores on {results['outputs']['stories']:,} test stories{source}, with 95% intervals:")
+    for name, label in (("test", settings.method), ("oracle", "oracle (an upper bound)")):
+        if name in results:
+            print(f"  {label}", *_table(results[name], results["intervals"][name]), sep="\n")
+    print(
+        f"\nComplete a story of your own:\n  echo {shlex.quote(OWN_STORY[settings.task])} "
+        f"| coins-jax complete --model={shlex.quote(str(workdir))} --input=-"
+    )
+
+
+def _describe(story: Story, completion: Completion) -> Iterator[str]:
+    steps = dict(zip(story.missing, completion["steps"], strict=True))
+    for slot, sentence in enumerate(completion["story"]):
+        if step := steps.get(slot):
+            yield from (f"      {kind:>6}: {rule}" for kind in RELATIONS for rule in step[kind])
+        cut = " [reached the length limit]" if step and step["truncated"] else ""
+        yield f"{'written' if step else 'given':>7}  {sentence}{cut}"
+
+
+def _table(scores: Mapping[str, float], intervals: Mapping[str, Sequence[float]]) -> Iterator[str]:
+    for name, value in scores.items():
+        interval = "  ({:.2f} to {:.2f})".format(*intervals[name]) if name in intervals else ""
+        yield f"    {name:<11}{value:7.2f}{interval}"
+
+
+def _open(model: Path, dtype: str | None, batch_size: int) -> Method:
+    method = method_of(Run.open(model, dtype=dtype, batch_size=batch_size))
+    method.run.require(method.stage)
+    return method
+
+
+def _destination(output: Path | None, source: str) -> contextlib.AbstractContextManager[TextIO]:
+    if output is None:
+        return contextlib.nullcontext(sys.stdout)
+    if output.is_dir() or not output.parent.is_dir():
+        raise UserError(f"--output={output} cannot be written; name a file in a folder that exists")
+    if output.resolve() == Path(source).expanduser().resolve():
+        raise UserError(f"--output={output} is the input; name another file")
+    # A pipe or a device, such as /dev/stdout, must be written to, not replaced.
+    if output.is_symlink() or (output.exists() and not output.is_file()):
+        return output.open("w", encoding="utf-8")
+    return files.replacing(output)
+
+
+def complete(
+    model: Path, source: str, output: Path | None, *, dtype: str | None, batch_size: int
+) -> None:
+    method = _open(model, dtype, batch_size)
+    stories = list(read_prompts(source, method.run.settings.task))
+    for story in stories:
+        method.check(story.without_gold())
+    batch_size, truncated = method.run.batch_size, 0
+    with _destination(output, source) as file, progress("complete", len(stories), "story") as bar:
+        for start in range(0, len(stories), WINDOW * batch_size):
+            window = stories[start : start + WINDOW * batch_size]
+            completions = map_in_batches(
+                method.complete, window, size=method.size, batch_size=batch_size, bar=bar
+            )
+            truncated += sum(step["truncated"] for each in completions for step in each["steps"])
+            with bar.external_write_mode():
+                file.writelines(map(files.to_line, completions))
+                file.flush()
+    if truncated:
+        logger.warning(
+            "%d sentence(s) reached the length limit and are marked truncated", truncated
+        )
+
+
+def evaluate(
+    model: Path, source: str | None, *, dtype: str | None, batch_size: int
+) -> dict[str, Any]:
+    method = _open(model, dtype, batch_size)
+    run, own = method.run, read_stories(str(model / TEST))
+    named = [with_task_gap(s, run.settings.task) for s in read_stories(source)] if source else own
+    stories, restored = splits.restore_case(named, own)
+    for story in stories:
+        method.check(story)
+    trained = run.history().trained
+    if seen := sum(splits.fingerprint(story) in trained for story in stories):
+        logger.warning("The models trained on %d of these %d stories.", seen, len(stories))
+    with tempfile.TemporaryDirectory() as scratch:
+        completions = evaluation.generate(method, stories, Path(scratch))
+        results = evaluation.evaluate(method, stories, completions, Path(scratch))
+    return results | {"data": {"case_restored": restored, "seen_in_training": seen}}

@@ -1,0 +1,58 @@
+"""The recursion's way in and out: stories to padded arrays, and its arrays to records."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from coins_jax import layouts
+from coins_jax.core.batching import bucket
+from coins_jax.data.records import Story
+from coins_jax.gpt2 import GPT2
+from coins_jax.layouts import PAD
+from coins_jax.recursion import Drafts, Steps, recurse
+from coins_jax.sequences import Sequencer, StepRules
+
+
+def run_recursion(
+    rule_model: GPT2,
+    sentence_model: GPT2,
+    sequencer: Sequencer,
+    stories: Sequence[Story],
+    *,
+    rows: int = 0,
+    forced: Sequence[Sequence[StepRules]] = (),
+    memory: bool = False,
+) -> Steps:
+    """Completes one batch, filled up to `rows`, and returns NumPy arrays for its stories.
+
+    `forced[story][step]` holds Effect and Cause rules to use; None leaves a set to the rule model.
+    """
+    stories = [story.without_gold() for story in stories]
+    rows, limits = max(rows, len(stories)), sequencer.limits
+    # The smallest buckets hold nearly every five-sentence story. Spare room costs no arithmetic.
+    context, width = np.max([sequencer.sizes(story) for story in stories], axis=0).tolist()
+    slot_count = bucket(max(len(story.sentences) for story in stories), 8)
+    step_count = bucket(max(len(story.missing) for story in stories), 1)
+
+    slots = np.full((rows, slot_count, bucket(width, 48)), PAD, np.int32)
+    missing = np.zeros(slots.shape[:2], bool)
+    for row, story in enumerate(stories):
+        slots[row] = layouts.stack(
+            list(map(sequencer.vocabulary.encode, story.sentences)), slots[row].shape
+        )
+        missing[row, list(story.missing)] = True
+    rules = np.full((rows, step_count, 2, limits.rules), PAD, np.int32)
+    is_forced = np.zeros(rules.shape[:3], bool)
+    for row, steps in enumerate(forced):
+        for step, sets in enumerate(steps):
+            rules[row, step] = layouts.stack(list(map(sequencer.rule_set, sets)), (2, limits.rules))
+            is_forced[row, step] = [texts is not None for texts in sets]
+
+    steps = recurse(
+        *(rule_model, sentence_model, Drafts(slots, missing, rules, is_forced)),
+        *(sequencer.marks, limits),
+        context_length=bucket(context, 160),
+        memory=memory,
+    )
+    return jax.tree.map(lambda array: np.asarray(array)[: len(stories)], steps)

@@ -1,0 +1,53 @@
+"""Inference over many items in batches of like size, resumable and in the items' order."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+from coins_jax.core.files import read_json_lines, to_line
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def bucket(size: int, smallest: int, factor: int = 2) -> int:
+    """`size` rounded up to one of few values, so that few programs are compiled."""
+    while smallest < size:
+        smallest *= factor
+    return smallest
+
+
+def map_in_batches(
+    work: Callable[[Sequence[Item], int], Sequence[Result]],
+    items: Sequence[Item],
+    *,
+    size: Callable[[Item], Any],
+    batch_size: int,
+    bar: tqdm,
+    journal: Path | None = None,
+) -> list[Result]:
+    """The result for each item. `work` takes a batch and the number of rows to fill it up to.
+
+    A `journal` keeps each finished batch, as JSON, for a later call to go on from.
+    """
+    results: dict[int, Result] = {}
+    if journal and journal.exists():
+        os.truncate(
+            journal, journal.read_bytes().rfind(b"\n") + 1
+        )  # A kill can tear the last line.
+        results = {index: result for batch in read_json_lines(journal) for index, result in batch}
+        bar.n = bar.initial = bar.last_print_n = len(results)
+    waiting = sorted(sorted(set(range(len(items))) - set(results)), key=lambda at: size(items[at]))
+    rows = min(batch_size, bucket(len(items), 1, factor=4))
+    for start in range(0, len(waiting), rows):
+        indices = waiting[start : start + rows]
+        batch = list(zip(indices, work([items[at] for at in indices], rows), strict=True))
+        if journal:
+            with journal.open("a", encoding="utf-8") as file:
+                file.write(to_line(batch))
+        results.update(batch)
+        bar.update(len(batch))
+    return [results[index] for index in range(len(items))]

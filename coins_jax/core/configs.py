@@ -1,0 +1,97 @@
+"""From a config file and `--config.KEY=VALUE` flags to checked, frozen settings."""
+
+import dataclasses
+import difflib
+import math
+import runpy
+import typing
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from coins_jax.core.errors import UserError
+
+Settings = TypeVar("Settings")
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """Marks an `Annotated` number as at least `low` and below `high`."""
+
+    low: float
+    high: float = math.inf
+
+    def __contains__(self, value: float) -> bool:
+        return self.low <= value < self.high
+
+    def __str__(self) -> str:
+        return f"at least {self.low}" + (f" and below {self.high}" if self.high < math.inf else "")
+
+
+Positive = typing.Annotated[int, Range(1)]
+Count = typing.Annotated[int, Range(0, 2**31)]
+Amount = typing.Annotated[float, Range(0)]
+Share = typing.Annotated[float, Range(0, 1)]
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def read_config(spec: str, shipped: Path) -> dict[str, Any]:
+    """The values of `FILE[:PRESET]` by dotted key. FILE may also name a config in `shipped`."""
+    name, _, preset = spec.partition(":")
+    path = next((p for p in (Path(name), shipped / f"{name}.py") if p.is_file()), None)
+    if path is None or path.suffix != ".py":
+        raise UserError(f"--config={spec}: no such Python file; name one, or a shipped config")
+    module = runpy.run_path(str(path))
+    if "get_config" not in module:
+        raise UserError(f"{path}: defines no get_config(); start from a copy of a shipped config")
+    if preset and preset not in module.get("PRESETS", [preset]):
+        presets = ", ".join(filter(None, module["PRESETS"]))
+        raise UserError(f"--config={spec}: unknown preset {preset!r}; use one of {presets}")
+    return dict(flatten(module["get_config"](*filter(None, [preset])).to_dict()))
+
+
+def build(cls: type[Settings], values: Mapping[str, Any]) -> Settings:
+    """The nested dataclass `cls` from values by dotted key, which may still be flags' strings."""
+    used: list[str] = []
+
+    def make(kind: Any, key: str) -> Any:
+        if dataclasses.is_dataclass(kind) and isinstance(kind, type):
+            hints = typing.get_type_hints(kind, include_extras=True).items()
+            return kind(**{name: make(hint, f"{key}.{name}".lstrip(".")) for name, hint in hints})
+        if key not in values:
+            raise UserError(f"the config lacks the key {key}; start from a shipped config")
+        used.append(key)
+        return _checked(kind, key, values[key])
+
+    settings = make(cls, "")
+    for key in sorted(values.keys() - used):
+        similar = difflib.get_close_matches(key, used, cutoff=0.5)
+        remedy = f"did you mean {' or '.join(similar)}?" if similar else "see docs/configuration.md"
+        raise UserError(f"unknown config key {key}; {remedy}")
+    return settings
+
+
+def _checked(kind: Any, key: str, value: Any) -> Any:
+    text, origin, options = str(value), typing.get_origin(kind), typing.get_args(kind)
+    if kind is str:
+        return text
+    if origin is typing.Literal or kind is bool:
+        choices = {str(option).lower(): option for option in options or (True, False)}
+        if text.lower() not in choices:
+            raise UserError(f"{key}={value} is not allowed; use one of {', '.join(choices)}")
+        return choices[text.lower()]
+    number, bounds = options
+    try:
+        if (parsed := number(text)) in bounds:
+            return parsed
+    except ValueError:
+        pass
+    noun = "a whole number" if number is int else "a number"
+    raise UserError(f"{key}={value} is not allowed; give {noun}, {bounds}")

@@ -1,0 +1,130 @@
+"""Building blocks for mixed precision: float32 parameters and sums, narrower matrix inputs."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Key, UInt32
+
+# Finite, so that a query with no key to attend to gives no NaN.
+MASKED = -1e30
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def contract(
+    spec: str, dtype: str, a: Float[Array, "..."], b: Float[Array, "..."]
+) -> Float[Array, "..."]:
+    """An einsum with `dtype` inputs and a float32 result, in the backward pass too."""
+    return jnp.einsum(
+        spec,
+        a.astype(dtype),
+        b.astype(dtype),
+        preferred_element_type=jnp.float32,
+        # Accelerators round float32 inputs unless told not to.
+        precision="highest" if dtype == "float32" else None,
+    )
+
+
+def _contract_forward(
+    spec: str, dtype: str, a: Float[Array, "..."], b: Float[Array, "..."]
+) -> tuple[Array, tuple[Array, Array]]:
+    inputs = a.astype(dtype), b.astype(dtype)
+    return contract(spec, dtype, *inputs), inputs
+
+
+def _contract_backward(
+    spec: str, dtype: str, inputs: tuple[Array, Array], cotangent: Float[Array, "..."]
+) -> tuple[Array, Array]:
+    # Left to autodiff, the float32 cotangent would widen both of these products.
+    left, right, out = spec.replace("->", ",").split(",")
+    a, b = inputs
+    return (
+        contract(f"{out},{right}->{left}", dtype, cotangent, b),
+        contract(f"{left},{out}->{right}", dtype, a, cotangent),
+    )
+
+
+contract.defvjp(_contract_forward, _contract_backward)
+
+
+def _scramble(bits: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
+    """MurmurHash3's finaliser: each input bit flips each output bit half the time."""
+    bits = (bits ^ bits >> 16) * jnp.uint32(0x85EBCA6B)
+    bits = (bits ^ bits >> 13) * jnp.uint32(0xC2B2AE35)
+    return bits ^ bits >> 16
+
+
+class Dropout:
+    """Dropout for one forward pass, off without `keys`.
+
+    Each row has its own key, so masks do not depend on how rows are spread over devices and passes.
+    They are hashes of the element's index, which fuse into the surrounding arithmetic; threefry
+    runs as a loop of its own on CPUs, at 7 ns an element.
+    """
+
+    def __init__(self, rate: float = 0.0, keys: Key[Array, " rows"] | None = None):
+        self.rate = rate
+        self.seeds = None if keys is None or not rate else jax.vmap(jax.random.bits)(keys)
+
+    def __call__(self, x: Float[Array, "rows *rest"]) -> Float[Array, "rows *rest"]:
+        if self.seeds is None:
+            return x
+        self.seeds = _scramble(self.seeds + 1)
+        index = jnp.arange(math.prod(x.shape[1:]), dtype=jnp.uint32).reshape(x.shape[1:])
+        bits = _scramble(_scramble(index) + self.seeds.reshape(-1, *[1] * index.ndim))
+        return jnp.where(bits >= jnp.uint32(self.rate * 2**32), x / (1 - self.rate), 0)
+
+
+def _streams_weights(dtype: str) -> bool:
+    """Whether few tokens run faster with the weights first and stored [outputs, inputs].
+
+    XLA's float32 CPU kernels gain 40% by it at 40 tokens; its bfloat16 kernels lose.
+    """
+    return dtype == "float32" and jax.default_backend() == "cpu"
+
+
+def project(
+    x: Float[Array, "tokens inputs"], matrix: Float[Array, "outputs inputs"], dtype: str
+) -> Float[Array, "tokens outputs"]:
+    if len(x) <= 80 and _streams_weights(dtype):
+        # Without the barrier XLA would swap the operands back.
+        return jax.lax.optimization_barrier(contract("oi,ni->on", dtype, matrix, x)).T
+    return contract("ni,oi->no", dtype, x, matrix)
+
+
+class Linear(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, dtype: str, rngs: nnx.Rngs):
+        self.dtype = dtype
+        self.transposed = False
+        self.kernel = nnx.Param(0.02 * rngs.normal((inputs, outputs)))
+        self.bias = nnx.Param(jnp.zeros(outputs))
+
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        flat, kernel = x.reshape(-1, x.shape[-1]), self.kernel[...]
+        if self.transposed:
+            y = project(flat, kernel, self.dtype)
+        else:
+            y = contract("ni,io->no", self.dtype, flat, kernel)
+        return (y + self.bias[...]).reshape(*x.shape[:-1], -1)
+
+    def prepare_for_decoding(self) -> None:
+        """Stores the kernel once in the type and layout that each decoding step would want."""
+        kernel = self.kernel[...].astype(self.dtype)
+        self.transposed = _streams_weights(self.dtype)
+        self.kernel = nnx.Param(kernel.T if self.transposed else kernel)
+
+
+def attention(
+    query: Float[Array, "rows q heads size"],
+    key: Float[Array, "rows kv heads size"],
+    value: Float[Array, "rows kv heads size"],
+    mask: Bool[Array, "rows q kv"],
+    dtype: str,
+    dropout: Dropout,
+) -> Float[Array, "rows q heads size"]:
+    """Scaled dot-product attention where `mask` is true."""
+    scores = contract("rqhd,rkhd->rhqk", dtype, query / math.sqrt(query.shape[-1]), key)
+    weights = jax.nn.softmax(jnp.where(mask[:, None], scores, MASKED))
+    return contract("rhqk,rkhd->rqhd", dtype, dropout(weights), value)

@@ -1,0 +1,24 @@
+"""Progress bars with the time left, and log lines between them, on standard error."""
+
+import logging
+import sys
+
+from tqdm import tqdm
+
+
+class _BesideBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(self.format(record), file=sys.stderr)
+
+
+def log_beside_bars(logger: logging.Logger) -> None:
+    logger.handlers, logger.propagate = [_BesideBars()], False
+    logger.setLevel(logging.INFO)
+
+
+def progress(name: str, total: int | None, unit: str, done: int = 0) -> tqdm:
+    # In a log file every refresh stays, so refresh seldom there.
+    seconds = 0.2 if sys.stderr.isatty() else 30
+    return tqdm(
+        desc=name, total=total, initial=done, unit=unit, mininterval=seconds, smoothing=0.05
+    )

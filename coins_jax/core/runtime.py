@@ -1,0 +1,55 @@
+"""The machine a command runs on: compile cache, allocator, default precision and speed.
+
+JAX is imported inside the functions, so that the command line can name `Dtype` without it.
+"""
+
+import ctypes
+import os
+import platform
+import timeit
+from pathlib import Path
+from typing import Literal
+
+Dtype = Literal["auto", "float32", "bfloat16"]
+
+
+def configure() -> None:
+    """Process-wide settings, for entry points to call before JAX starts its threads."""
+    if platform.libc_ver()[0] == "glibc":
+        _keep_freed_memory()
+    import jax
+
+    if not jax.config.jax_compilation_cache_dir:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(cache / "coins-jax"))
+
+
+def _keep_freed_memory() -> None:
+    """Has glibc reuse large blocks. Mapped anew, each step's temporaries fault in page by page."""
+    trim_threshold, mmap_max, arena_max = -1, -4, -8
+    for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
+        ctypes.CDLL(None).mallopt(option, value)
+
+
+def resolve_dtype(dtype: Dtype) -> str:
+    """`auto` is bfloat16 where the hardware multiplies it natively; emulated, it is the slower."""
+    import jax
+
+    if dtype != "auto":
+        return dtype
+    if jax.default_backend() != "cpu":
+        return "bfloat16"
+    cpu = Path("/proc/cpuinfo")
+    return "bfloat16" if cpu.exists() and "avx512_bf16" in cpu.read_text() else "float32"
+
+
+def matmul_speed(dtype: str) -> float:
+    """The FLOP/s of one device on a large matrix product."""
+    import jax
+
+    from coins_jax.core.layers import contract
+
+    size = 1024 if jax.default_backend() == "cpu" else 4096
+    matrix = jax.numpy.ones((size, size), dtype)
+    square = jax.jit(lambda x: contract("ij,jk->ik", dtype, x, x))
+    return 2 * size**3 / min(timeit.repeat(lambda: square(matrix).block_until_ready(), number=1))

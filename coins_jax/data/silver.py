@@ -1,0 +1,53 @@
+"""Silver rules on disk: a JSON line for each story, with rule sets about its sentences."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from coins_jax.core import tables
+from coins_jax.core.errors import UserError
+from coins_jax.data.records import RELATIONS, RuleForm, Story
+
+# Rules by the slot of the sentence that they concern and the index of their relation.
+RuleSets = Mapping[tuple[int, int], list[str]]
+
+
+def to_record(story: Story, form: RuleForm, sets: RuleSets) -> dict[str, Any]:
+    entries = [
+        {"sentence": slot + 1, "relation": RELATIONS[relation], "rules": rules}
+        for (slot, relation), rules in sets.items()
+    ]
+    return {"id": story.id, "story": list(story.sentences), "form": form, "rule_sets": entries}
+
+
+def read_silver(path: str, form: RuleForm) -> dict[str, RuleSets]:
+    """The rule sets of each story, by the story's key."""
+    found: dict[str, RuleSets] = {}
+    for file in tables.data_files(path):
+        for line in tables.filled(tables.read_lines(file)):
+            record = tables.parse_json(line)
+            try:
+                key = Story("", tuple(_texts(record["story"]))).key
+                sets = {
+                    (entry["sentence"] - 1, RELATIONS.index(entry["relation"])): _texts(
+                        entry["rules"]
+                    )
+                    for entry in record["rule_sets"]
+                }
+            except (KeyError, TypeError, ValueError) as error:
+                raise UserError(
+                    f"{line.where}: not silver rules ({error!r}); name a file laid out like a "
+                    "workdir's silver/rules.jsonl"
+                ) from error
+            if record.get("form", form) != form:
+                raise UserError(
+                    f"{line.where}: these rules are {record['form']}, but rules={form}; "
+                    f"set --config.rules={record['form']}"
+                )
+            found[key] = {**found.get(key, {}), **sets}
+    return found
+
+
+def _texts(value: Any) -> list[str]:
+    if not isinstance(value, list) or not all(isinstance(text, str) for text in value):
+        raise TypeError(f"expected a list of strings, got {value!r:.40}")
+    return value

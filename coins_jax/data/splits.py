@@ -1,0 +1,171 @@
+"""Train, dev and test stories and the annotator's data, kept apart from each other."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from coins_jax.core.errors import UserError
+from coins_jax.core.files import hash_texts
+from coins_jax.data.glucose import read_annotations
+from coins_jax.data.records import Annotation, Story
+from coins_jax.data.stories import read_stories, with_task_gap
+from coins_jax.settings import DATA_PATHS, Data, Settings
+
+SAMPLE = Path(__file__).parent.parent / "sample"
+Record = TypeVar("Record", Story, Annotation)
+
+
+class History(NamedTuple):
+    """Fingerprints of the stories that a run's models trained on, and of those held out."""
+
+    trained: Collection[str] = frozenset()
+    held_out: Collection[str] = frozenset()
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    train: list[Story]
+    dev: list[Story]
+    test: list[Story]
+    annotator_train: list[Annotation]
+    annotator_dev: list[Annotation]
+    history: History
+    # Sizes, hashes and what was removed, for results.json.
+    report: dict[str, Any]
+
+    @property
+    def stories(self) -> list[Story]:
+        return self.train + self.dev + self.test
+
+    @property
+    def annotations(self) -> list[Annotation]:
+        return self.annotator_train + self.annotator_dev
+
+
+def fingerprint(record: Story | Annotation) -> str:
+    return hash_texts([(record if isinstance(record, Story) else record.story).key])
+
+
+def content_hash(records: Iterable[Story | Annotation]) -> str:
+    """Changes with the records' content and order, but not with their file's name or encoding."""
+
+    def content(record: Story | Annotation) -> str:
+        if isinstance(record, Story):
+            return repr((record.sentences, record.missing))
+        return repr((record.story.sentences, record.slot, record.effect, record.cause))
+
+    return hash_texts(map(content, records))
+
+
+def with_sample(data: Data) -> Data:
+    """The bundled sample's paths if no data is named; otherwise `data` itself."""
+    if not data.sample or any(getattr(data, name) for name in DATA_PATHS):
+        return dataclasses.replace(data, sample=False)
+    train, dev, test, rules = (str(SAMPLE / f"{n}.csv") for n in ("train", "dev", "test", "rules"))
+    return dataclasses.replace(data, train=train, dev=dev, test=test, glucose=rules)
+
+
+def restore_case(stories: Sequence[Story], sources: Iterable[Story]) -> tuple[list[Story], int]:
+    """Gives lower-cased gold sentences the spelling that `sources` have, and counts the stories."""
+    spellings = {source.key: source.sentences for source in sources}
+
+    def restored(story: Story) -> Story:
+        sentences = list(story.sentences)
+        for slot, cased in enumerate(spellings.get(story.key, ())):
+            if slot in story.missing and sentences[slot] == cased.lower():
+                sentences[slot] = cased
+        return dataclasses.replace(story, sentences=tuple(sentences))
+
+    results = list(map(restored, stories))
+    return results, sum(new != old for new, old in zip(results, stories, strict=True))
+
+
+def _without(records: list[Record], fingerprints: Collection[str]) -> list[Record]:
+    return [record for record in records if fingerprint(record) not in fingerprints]
+
+
+def _draw(records: list[Record], count: int, seed: int) -> list[Record]:
+    """The records of `count` stories, chosen by content so that their order does not matter."""
+    keys = list(map(fingerprint, records))
+    drawn = set(sorted(set(keys), key=lambda key: hash_texts([str(seed), key]))[:count])
+    return [record for record, key in zip(records, keys, strict=True) if key in drawn]
+
+
+def _fingerprints(*groups: Iterable[Story | Annotation]) -> set[str]:
+    return {fingerprint(record) for group in groups for record in group}
+
+
+def build_corpus(settings: Settings, earlier: History) -> Corpus:
+    """Reads and splits the data. `earlier` is the history of the run that this one starts from."""
+    data, seed = settings.data, settings.data.split_seed
+    if not data.train:
+        raise UserError("data.train is not set; name your stories with --config.data.train=PATH")
+
+    def read(path: str) -> list[Story]:
+        return [with_task_gap(story, settings.task) for story in read_stories(path)] if path else []
+
+    def hold_out(records: list[Record], stories: int, taken: Collection[str]) -> list[Record]:
+        return _draw(_without(records, taken), math.ceil(data.held_out * stories), seed)
+
+    pool, dev, test = read(data.train), read(data.dev), read(data.test)
+    glucose = read_annotations(data.glucose, settings.rules) if data.glucose else []
+    inputs = {"train": pool, "dev": dev, "test": test, "glucose": glucose}
+    hashes = {name: content_hash(records) for name, records in inputs.items() if records}
+    if seen := [story for story in test if fingerprint(story) in earlier.trained]:
+        raise UserError(
+            f"{seen[0].where}: init_from's models trained on this story ({len(seen)} of data.test "
+            "in all); remove those from data.test, or start from another run"
+        )
+
+    pool_size = len(_fingerprints(pool))
+    test = test or hold_out(pool, pool_size, {*earlier.trained, *_fingerprints(dev)})
+    not_for_dev = {*earlier.trained, *_fingerprints(test)}
+    named_dev = len(dev)
+    dev = _without(dev, not_for_dev) if dev else hold_out(pool, pool_size, not_for_dev)
+    # Whole dev and test sets stay out of training, however few of their stories this run scores.
+    scored = _fingerprints(dev, test)
+    annotations = _without(glucose, scored)
+    annotator_dev = hold_out(annotations, len(_fingerprints(annotations)), earlier.trained)
+    held_out = {*earlier.held_out, *_fingerprints(annotator_dev)}
+    annotator_train = _without(annotations, held_out)
+    unscored = _without(pool, scored)
+    train = _without(unscored, held_out)
+    removed = {
+        "train_stories_in_dev_or_test": len(pool) - len(unscored),
+        "train_stories_held_out_for_annotator": len(unscored) - len(train),
+        "annotations_in_dev_or_test": len(glucose) - len(annotations),
+        "dev_stories_seen_elsewhere": max(0, named_dev - len(dev)),
+    }
+
+    train, dev, test = (
+        _draw(stories, most, seed) if most else stories
+        for stories, most in ((train, data.max_train), (dev, data.max_dev), (test, data.max_test))
+    )
+    sources = [*(annotation.story for annotation in glucose), *pool]
+    (dev, dev_restored), (test, test_restored) = (restore_case(s, sources) for s in (dev, test))
+
+    splits: dict[str, Sequence[Story | Annotation]] = {"train": train, "dev": dev, "test": test}
+    if glucose:
+        splits |= {"annotator_train": annotator_train, "annotator_dev": annotator_dev}
+    for name, records in splits.items():
+        if not records:
+            key = "glucose" if name.startswith("annotator") else name
+            raise UserError(
+                f"the {name} split is empty once the splits are kept apart; give data.{key} "
+                "more stories that the other splits lack"
+            )
+    report = {
+        "bundled_sample": data.sample,
+        "inputs": hashes,
+        "splits": {
+            name: {"size": len(records), "hash": hash_texts(sorted(map(fingerprint, records)))}
+            for name, records in splits.items()
+        },
+        "removed": removed,
+        "case_restored": {"dev": dev_restored, "test": test_restored},
+    }
+    trained = {*earlier.trained, *_fingerprints(train, annotator_train)}
+    history = History(sorted(trained), sorted(held_out))
+    return Corpus(train, dev, test, annotator_train, annotator_dev, history, report)

@@ -1,0 +1,163 @@
+"""GPT-2 behind the beam search: prompts, the key-value cache and the step function.
+
+Each row has one append-only cache for all its beams: the prompt once, then one entry a beam and
+step. A beam's state is just the mask of the entries that it descends from, so nothing is copied
+when beams are reordered. All loops run only as far as there are real tokens, and a row's
+arithmetic does not depend on the rows beside it.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from coins_jax.beam import Hypotheses, beam_search
+from coins_jax.core.layers import MASKED, Dropout, contract
+from coins_jax.gpt2 import GPT2, Heads
+from coins_jax.layouts import PAD, Markers
+
+Entries = Float[Array, "rows entries heads size"]
+Cache = list[tuple[Entries, Entries]]
+
+PROMPT_CHUNK = 16  # Prompt tokens of one row that are read together.
+KEY_CHUNK = 32  # Cache entries that are attended to together.
+
+
+def _tile() -> int:
+    """Rows run together. A CPU is nearly busy with few, and small tiles waste little."""
+    return 8 if jax.default_backend() == "cpu" else 256
+
+
+def _attend_to_cache(
+    query: Heads,
+    keys: Entries,
+    values: Entries,
+    rows: Int[Array, " tile"],
+    entries: Int[Array, "chunks tile chunk"],
+    visible: Bool[Array, "chunks tile length chunk"],
+    chunks: Int[Array, ""],
+) -> Heads:
+    """Attention over the first `chunks` of `entries`, with a running softmax."""
+    query = query.swapaxes(1, 2) / math.sqrt(query.shape[-1])
+
+    def read(cached: Entries, chunk: Array) -> Float[Array, "tile chunk heads size"]:
+        return cached.at[rows[:, None], entries[chunk]].get(mode="clip")
+
+    def add_chunk(chunk: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        peak, total, output = carry
+        scores = contract("rhqd,rkhd->rhqk", "float32", query, read(keys, chunk))
+        scores = jnp.where(visible[chunk][:, None], scores, MASKED)
+        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
+        weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        update = contract("rhqk,rkhd->rhqd", "float32", weights, read(values, chunk))
+        return new_peak, total * decay + weights.sum(-1, keepdims=True), output * decay + update
+
+    zero = jnp.zeros_like(query[..., :1])
+    start = zero + MASKED, zero, jnp.zeros_like(query)
+    _, total, output = lax.fori_loop(0, chunks, add_chunk, start)
+    return (output / total).swapaxes(1, 2)
+
+
+def _append(
+    model: GPT2,
+    cache: Cache,
+    rows: Int[Array, " tile"],
+    tokens: Int[Array, "tile length"],
+    positions: Int[Array, "tile length"],
+    places: Int[Array, "tile length"],
+    visible: Bool[Array, "tile length entries"],
+) -> tuple[Float[Array, "tile length width"], Cache]:
+    """Runs `tokens`, which are cached at `places` of `rows` and see the entries `visible`."""
+    tile, length, capacity = visible.shape
+    # Most generated entries belong to beams long dropped: list those that are still read.
+    needed = visible.any(1)
+    entries = jax.vmap(lambda row: jnp.nonzero(row, size=capacity, fill_value=capacity)[0])(needed)
+    visible = jnp.take_along_axis(visible, entries[:, None], 2, mode="fill", fill_value=False)
+    entries = entries.reshape(tile, -1, KEY_CHUNK).swapaxes(0, 1)
+    visible = visible.reshape(tile, length, -1, KEY_CHUNK).transpose(2, 0, 1, 3)
+    chunks = -(-needed.sum(1).max() // KEY_CHUNK)
+    cache = list(cache)
+
+    def attend(layer: int, query: Heads, key: Heads, value: Heads) -> Heads:
+        keys, values = (
+            old.at[rows[:, None], places].set(new.astype(old.dtype), mode="drop")
+            for old, new in zip(cache[layer], (key, value), strict=True)
+        )
+        cache[layer] = keys, values
+        return _attend_to_cache(query, keys, values, rows, entries, visible, chunks)
+
+    return model.states(jnp.maximum(tokens, 0), positions, attend, Dropout()), cache
+
+
+def _read_prompts(
+    model: GPT2, prompts: Int[Array, "rows length"], lengths: Int[Array, " rows"], capacity: int
+) -> Cache:
+    """A cache of `capacity` entries a row, holding the first `lengths` tokens of each prompt."""
+    config = model.config
+    starts = jnp.arange(0, prompts.shape[1], PROMPT_CHUNK)
+    has_tokens = starts < lengths[:, None]
+    # A chunk follows the earlier chunks of its row, in the same tile or one before.
+    tile = min(_tile(), 4 * len(prompts))
+    queue = jnp.nonzero(has_tokens, size=has_tokens.size + tile, fill_value=(len(prompts), 0))
+
+    def read_tile(index: Array, cache: Cache) -> Cache:
+        rows, chunks = (lax.dynamic_slice_in_dim(part, index * tile, tile) for part in queue)
+        places = starts[chunks][:, None] + jnp.arange(PROMPT_CHUNK)
+        tokens = prompts.at[rows[:, None], places].get(mode="clip")
+        visible = jnp.arange(capacity) <= places[..., None]
+        return _append(model, cache, rows, tokens, places, places, visible)[1]
+
+    shape = len(prompts), capacity, config.heads, config.width // config.heads
+    empty = [(jnp.zeros(shape, config.dtype),) * 2] * config.layers
+    return lax.fori_loop(0, -(-has_tokens.sum() // tile), read_tile, empty)
+
+
+def generate(
+    model: GPT2,
+    prompts: Int[Array, "rows length"],
+    marks: Markers,
+    *,
+    limit: int,
+    beam: int,
+    rules: bool,
+) -> Hypotheses:
+    """Continues each right-padded prompt; a row of padding is left alone.
+
+    Added tokens are banned, except `[RULE]` when writing `rules`.
+    """
+    lengths = (prompts != PAD).sum(1)
+    # The prompt's last token is the search's first step, which gives the first logits.
+    cached = jnp.maximum(lengths - 1, 0)
+    capacity = -(-(prompts.shape[1] + beam * (limit + 1)) // KEY_CHUNK) * KEY_CHUNK
+    entries = jnp.arange(capacity)
+
+    def step(
+        rows: Int[Array, " tile"],
+        position: Int[Array, ""],
+        tokens: Int[Array, "tile beam"],
+        ancestors: Bool[Array, "tile beam entries"],
+        cache: Cache,
+    ) -> tuple[Float[Array, "tile beam vocab"], Array, Cache]:
+        start = cached.at[rows].get(mode="clip")[:, None]
+        places = start + position * beam + jnp.arange(beam)
+        real = (rows < len(prompts))[:, None, None]
+        ancestors = ancestors & real | (entries == places[..., None])
+        states, cache = _append(model, cache, rows, tokens, start + position, places, ancestors)
+        return jax.nn.log_softmax(model.logits(states)), ancestors, cache
+
+    vocabulary = jnp.arange(model.config.table_rows)
+    unwanted = [token for token in marks.added if not (rules and token == marks.rule)]
+    return beam_search(
+        step,
+        cache=_read_prompts(model, prompts, cached, capacity),
+        state=entries < cached[:, None],
+        first=prompts[jnp.arange(len(prompts)), cached],
+        active=lengths > 0,
+        banned=jnp.isin(vocabulary, jnp.array(unwanted)) | (vocabulary >= model.config.vocab_size),
+        end=marks.end,
+        width=beam,
+        limit=limit,
+        tile=_tile(),
+    )

@@ -1,0 +1,128 @@
+"""GPT-2 in Flax NNX."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int, Key
+
+from coins_jax.core.layers import MASKED, Dropout, Linear, attention, project
+
+Heads = Float[Array, "rows length heads size"]
+# Maps (layer, query, key, value) to the attended values.
+Attend = Callable[[int, Heads, Heads, Heads], Heads]
+
+
+@dataclasses.dataclass(frozen=True)
+class GPT2Config:
+    vocab_size: int
+    layers: int = 12
+    width: int = 768
+    heads: int = 12
+    inner_width: int = 3072
+    window: int = 1024
+    epsilon: float = 1e-5
+    dropout: float = 0.1
+    dtype: str = "float32"
+
+    @property
+    def table_rows(self) -> int:
+        """The vocabulary, padded so that it shards evenly."""
+        return -(-self.vocab_size // 128) * 128
+
+
+def gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    return jax.nn.gelu(x, approximate=True)
+
+
+def _layer_norm(config: GPT2Config, rngs: nnx.Rngs) -> nnx.LayerNorm:
+    return nnx.LayerNorm(config.width, epsilon=config.epsilon, use_fast_variance=False, rngs=rngs)
+
+
+class Block(nnx.Module):
+    def __init__(self, config: GPT2Config, rngs: nnx.Rngs):
+        self.heads = config.heads
+        self.attention_norm = _layer_norm(config, rngs)
+        self.attention_in = Linear(config.width, 3 * config.width, config.dtype, rngs)
+        self.attention_out = Linear(config.width, config.width, config.dtype, rngs)
+        self.mlp_norm = _layer_norm(config, rngs)
+        self.mlp_in = Linear(config.width, config.inner_width, config.dtype, rngs)
+        self.mlp_out = Linear(config.inner_width, config.width, config.dtype, rngs)
+
+    def __call__(
+        self, x: Float[Array, "rows length width"], layer: int, attend: Attend, dropout: Dropout
+    ) -> Float[Array, "rows length width"]:
+        projections = jnp.split(self.attention_in(self.attention_norm(x)), 3, axis=-1)
+        query, key, value = (part.reshape(*x.shape[:2], self.heads, -1) for part in projections)
+        x += dropout(self.attention_out(attend(layer, query, key, value).reshape(x.shape)))
+        return x + dropout(self.mlp_out(gelu(self.mlp_in(self.mlp_norm(x)))))
+
+
+class GPT2(nnx.Module):
+    def __init__(self, config: GPT2Config, rngs: nnx.Rngs):
+        self.config = config
+        self.token_table = nnx.Param(0.02 * rngs.normal((config.table_rows, config.width)))
+        self.position_table = nnx.Param(0.01 * rngs.normal((config.window, config.width)))
+        self.blocks = nnx.List([Block(config, rngs) for _ in range(config.layers)])
+        self.final_norm = _layer_norm(config, rngs)
+
+    def __call__(
+        self,
+        tokens: Int[Array, "rows length"],
+        positions: Int[Array, "rows length"],
+        mask: Bool[Array, "rows length length"],
+        *,
+        keys: Key[Array, " rows"] | None = None,
+    ) -> Float[Array, "rows length width"]:
+        """Final states, attending where `mask` is true. Dropout runs only with `keys`."""
+        dropout = Dropout(self.config.dropout, keys)
+
+        def attend(layer: int, query: Heads, key: Heads, value: Heads) -> Heads:
+            return attention(query, key, value, mask, self.config.dtype, dropout)
+
+        return self.states(tokens, positions, attend, dropout)
+
+    def states(
+        self,
+        tokens: Int[Array, "rows length"],
+        positions: Int[Array, "rows length"],
+        attend: Attend,
+        dropout: Dropout,
+    ) -> Float[Array, "rows length width"]:
+        """Final states under any attention, such as one over a cache."""
+        x = dropout(self.token_table[...][tokens] + self.position_table[...][positions])
+        for layer, block in enumerate(self.blocks):
+            x = block(x, layer, attend, dropout)
+        return self.final_norm(x)
+
+    def logits(self, states: Float[Array, "*batch width"]) -> Float[Array, "*batch table_rows"]:
+        flat = states.reshape(-1, self.config.width)
+        logits = project(flat, self.token_table[...], self.config.dtype)
+        real = jnp.arange(self.config.table_rows) < self.config.vocab_size
+        return jnp.where(real, logits, MASKED).reshape(*states.shape[:-1], -1)
+
+
+def random_params(config: GPT2Config, seed: int) -> dict[str, Any]:
+    def create(key: Key[Array, ""]) -> dict[str, Any]:
+        return nnx.to_pure_dict(nnx.state(GPT2(config, nnx.Rngs(key))))
+
+    return jax.jit(create)(jax.random.key(seed))
+
+
+def bind(config: GPT2Config, params: dict[str, Any]) -> GPT2:
+    """The model that holds `params`, a nested dictionary as trainers and checkpoints keep it."""
+    graph, _ = nnx.split(nnx.eval_shape(lambda: GPT2(config, nnx.Rngs(0))))
+    return nnx.merge(graph, params)
+
+
+def for_decoding(config: GPT2Config, params: dict[str, Any]) -> GPT2:
+    """The model on one device, its matrices ready for many small steps."""
+    model = bind(config, jax.device_put(params, jax.local_devices()[0]))
+    model.token_table = nnx.Param(model.token_table[...].astype(config.dtype))
+    for block in model.blocks:
+        for linear in (block.attention_in, block.attention_out, block.mlp_in, block.mlp_out):
+            linear.prepare_for_decoding()
+    return model

@@ -1,0 +1,131 @@
+"""Packs prompts and targets into rows of one shape, and takes the loss on such rows."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float, Int, Key
+
+from coins_jax.gpt2 import GPT2
+from coins_jax.layouts import Tokens
+
+
+class Pair(NamedTuple):
+    prompt: Tokens
+    target: Tokens
+
+
+# Pairs that run together, the start that their prompts share only once.
+Example = Sequence[Pair]
+
+
+class Shape(NamedTuple):
+    """Tokens, and the targets among them: what a row can hold, or what an example takes."""
+
+    tokens: int
+    targets: int
+
+
+class Rows(NamedTuple):
+    """Packed examples. Zeros are padding throughout."""
+
+    tokens: Int[Array | np.ndarray, "rows tokens"]
+    positions: Int[Array | np.ndarray, "rows tokens"]
+    example: Int[Array | np.ndarray, "rows tokens"]
+    # Which pair of its example a token belongs to, from 1; 0 for the start they share.
+    branch: Int[Array | np.ndarray, "rows tokens"]
+    # The places whose next token carries loss, that token and its weight.
+    places: Int[Array | np.ndarray, "rows targets"]
+    labels: Int[Array | np.ndarray, "rows targets"]
+    weights: Float[Array | np.ndarray, "rows targets"]
+
+
+def _shared(example: Example) -> int:
+    # A prompt keeps its last token, whose output predicts the first target.
+    most = min(len(pair.prompt) for pair in example) - 1
+    starts = np.stack([pair.prompt[:most] for pair in example])
+    return int((starts == starts[0]).all(0).cumprod().sum())
+
+
+def size(example: Example) -> Shape:
+    inputs = sum(len(prompt) + len(target) - 1 for prompt, target in example)
+    saved = _shared(example) * (len(example) - 1)
+    return Shape(inputs - saved, sum(len(pair.target) for pair in example))
+
+
+def assign(sizes: Sequence[Shape], shape: Shape) -> list[list[int]]:
+    """The examples of each row: longest first, each into the first row with room."""
+    rows: list[list[int]] = []
+    room = np.tile(shape, (len(sizes), 1))
+    for index in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
+        row = (room[: len(rows) + 1] >= sizes[index]).all(1).argmax()
+        room[row] -= sizes[index]
+        if row == len(rows):
+            rows.append([])
+        rows[row].append(index)
+    return rows
+
+
+def best_shape(batches: Sequence[Sequence[Shape]], largest: Shape) -> Shape:
+    """The shape, `largest` or more, that runs these sample batches in the least time."""
+    tokens, targets = np.sum([size for batch in batches for size in batch], axis=0)
+
+    def cost(shape: Shape) -> float:
+        # In tokens of GPT-2 small: attention grows with the row, logits cost 0.45 of a token,
+        # and each pass adds its gradients to the total.
+        row = shape.tokens * (1 + shape.tokens / 3000) + 0.45 * shape.targets + 40
+        return row * sum(len(assign(batch, shape)) for batch in batches)
+
+    def round_up(count: float, step: int) -> int:
+        return int(-(-count // step) * step)
+
+    narrowest = round_up(largest.tokens, 32)
+    candidates = (
+        Shape(width, round_up(max(largest.targets, slack * width * targets / tokens), 16))
+        for width in range(narrowest, max(narrowest, 768) + 1, 32)
+        for slack in (1, 1.15, 1.5)
+    )
+    return min(candidates, key=cost)
+
+
+def pack(examples: Sequence[Example], shape: Shape, vocab_size: int) -> Rows:
+    """Rows whose weighted loss is the mean over all target tokens of `examples`."""
+    sizes = [size(example) for example in examples]
+    assigned = assign(sizes, shape)
+    tokens, positions, owner, branch = np.zeros((4, len(assigned), shape.tokens), np.int32)
+    places, labels = np.zeros((2, len(assigned), shape.targets), np.int32)
+    weights = np.zeros(places.shape, np.float32)
+    weight = 1 / max(1, sum(size.targets for size in sizes))
+    for row, members in enumerate(assigned):
+        end = targets_end = 0
+        for index in members:
+            shared = _shared(examples[index])
+            for number, (prompt, target) in enumerate(examples[index], start=1):
+                inputs = np.concatenate([prompt, target[:-1]])
+                own = np.arange(0 if number == 1 else shared, len(inputs))
+                span = row, slice(end, end := end + len(own))
+                tokens[span], positions[span], owner[span] = inputs[own], own, index + 1
+                branch[span] = np.where(own < shared, 0, number)
+                span = row, slice(targets_end, targets_end := targets_end + len(target))
+                places[span], labels[span] = np.arange(end - len(target), end), target
+                weights[span] = weight
+    # On the device, an id past the table would be clamped without a word.
+    if (top := max(tokens.max(initial=0), labels.max(initial=0))) >= vocab_size:
+        raise ValueError(f"token id {top} is outside the embedding table of {vocab_size} rows")
+    return Rows(tokens, positions, owner, branch, places, labels, weights)
+
+
+def target_nll(
+    model: GPT2, rows: Rows, keys: Key[Array, " rows"] | None = None
+) -> Float[Array, "rows targets"]:
+    """The negative log-likelihood of each target. No other token gets logits."""
+    example, branch = jnp.asarray(rows.example), jnp.asarray(rows.branch)
+    same_example = example[:, :, None] == example[:, None]
+    same_branch = (branch[:, :, None] == branch[:, None]) | (branch[:, None] == 0)
+    mask = same_example & same_branch & jnp.tri(example.shape[1], dtype=bool)
+    states = model(jnp.asarray(rows.tokens), jnp.asarray(rows.positions), mask, keys=keys)
+    logits = model.logits(jax.vmap(lambda row, places: row[places])(states, rows.places))
+    return optax.softmax_cross_entropy_with_integer_labels(logits, rows.labels)

@@ -1,0 +1,127 @@
+"""The COINS recursion: rules, then a sentence, then the new context, in one scan on the device."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from coins_jax import layouts
+from coins_jax.decoding import generate
+from coins_jax.gpt2 import GPT2
+from coins_jax.layouts import PAD, Limits, Markers
+
+
+class Drafts(NamedTuple):
+    """Incomplete stories. Step k fills a story's k-th missing slot; later steps skip the story."""
+
+    slots: Int[Array, "stories slots width"]
+    missing: Bool[Array, "stories slots"]
+    # Effect and Cause rules that replace the rule model's, where `is_forced`.
+    forced: Int[Array, "stories steps 2 rule_limit"]
+    is_forced: Bool[Array, "stories steps 2"]
+
+
+class Memory(NamedTuple):
+    """Mem_IR: the rule model's final states at the Effect tokens, then at the Cause tokens."""
+
+    states: Float[Array, "stories steps 2*rule_limit width"]
+    mask: Bool[Array, "stories steps 2*rule_limit"]
+
+
+class Steps(NamedTuple):
+    sentences: Int[Array, "stories steps sentence_limit"]
+    rules: Int[Array, "stories steps 2 rule_limit"]
+    memory: Memory | None
+
+
+@functools.partial(jax.jit, static_argnames=("marks", "limit", "beam", "rules"))
+def write(
+    model: GPT2,
+    prompts: Int[Array, "rows length"],
+    marks: Markers,
+    *,
+    limit: int,
+    beam: int,
+    rules: bool,
+) -> Int[Array, "rows limit"]:
+    """The best continuation of each prompt, without `[END]`."""
+    best = generate(model, prompts, marks, limit=limit, beam=beam, rules=rules).tokens[:, 0, :-1]
+    best = jnp.where(best == marks.end, PAD, best)
+    if not rules:
+        return best
+    # A rule set that reached the limit was stopped inside a rule.
+    whole = jax.vmap(lambda tokens: layouts.whole_rules(tokens, limit, marks))(best)
+    return jnp.where(best[:, -1:] == PAD, best, whole)
+
+
+def _rule_states(
+    model: GPT2, prompts: Int[Array, "rows length"], rules: Int[Array, "rows limit"]
+) -> Float[Array, "rows limit width"]:
+    def states_of(row: tuple[Array, Array]) -> Float[Array, "limit width"]:
+        prompt, written = row
+        length = len(prompt) + len(written)
+        tokens = jnp.maximum(layouts.squeeze(jnp.concatenate(row), length), 0)
+        causal = jnp.tri(length, dtype=bool)
+        states = model(tokens[None], jnp.arange(length)[None], causal[None])[0]
+        at_rules = lax.dynamic_slice_in_dim(states, (prompt != PAD).sum(), len(written))
+        return jnp.where((written != PAD)[:, None], at_rules, 0)
+
+    return lax.map(states_of, (prompts, rules))
+
+
+@functools.partial(jax.jit, static_argnames=("marks", "limits", "context_length", "memory"))
+def recurse(
+    rule_model: GPT2,
+    sentence_model: GPT2,
+    drafts: Drafts,
+    marks: Markers,
+    limits: Limits,
+    *,
+    context_length: int,
+    memory: bool = False,
+) -> Steps:
+    """Fills every missing slot. No context may grow beyond `context_length` tokens."""
+    stories, _, width = drafts.slots.shape
+
+    def rule_prompts(story: Array, slots: Array, subjects: Array) -> Int[Array, "2 length"]:
+        prompts = (layouts.rule_prompt(story, slots[subjects[r]], r, marks) for r in range(2))
+        return jnp.stack([layouts.squeeze(p, context_length + width + 1) for p in prompts])
+
+    def sentence_prompt(story: Array, rules: Array, present: Array) -> Int[Array, " length"]:
+        prompt = layouts.sentence_prompt(story, list(rules), present, marks)
+        return layouts.squeeze(prompt, context_length + 2 * limits.rules + 3)
+
+    def step(known: tuple[Array, Array], given: tuple[Array, Array]) -> tuple[tuple, Steps]:
+        (slots, missing), (forced, is_forced) = known, given
+        story = jax.vmap(functools.partial(layouts.context, marks=marks))(slots, missing)
+        subjects = jax.vmap(layouts.rule_subjects)(slots, missing)
+        present = subjects >= 0
+
+        prompts = lax.collapse(jax.vmap(rule_prompts)(story, slots, subjects), 0, 2)
+        wanted = jnp.where((present & ~is_forced).reshape(-1, 1), prompts, PAD)
+        rules = write(rule_model, wanted, marks, limit=limits.rules, beam=limits.beam, rules=True)
+        rules = jnp.where((present & is_forced)[..., None], forced, rules.reshape(forced.shape))
+
+        wanted = jax.vmap(sentence_prompt)(story, rules, present)
+        wanted = jnp.where(missing.any(1, keepdims=True), wanted, PAD)
+        sentence = write(
+            sentence_model, wanted, marks, limit=limits.sentence, beam=limits.beam, rules=False
+        )
+
+        filled = missing & (jnp.cumsum(missing, axis=1) == 1)
+        padded = jnp.pad(sentence, ((0, 0), (0, width - limits.sentence)), constant_values=PAD)
+        slots = jnp.where(filled[..., None], padded[:, None], slots)
+
+        remembered = None
+        if memory:
+            states = _rule_states(rule_model, prompts, lax.collapse(rules, 0, 2))
+            mask = (rules != PAD).reshape(stories, -1)
+            remembered = Memory(states.reshape(*mask.shape, -1), mask)
+        return (slots, missing & ~filled), Steps(sentence, rules, remembered)
+
+    by_step = drafts.forced.swapaxes(0, 1), drafts.is_forced.swapaxes(0, 1)
+    _, steps = lax.scan(step, (drafts.slots, drafts.missing), by_step)
+    return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), steps)

@@ -1,0 +1,67 @@
+"""Rule sets for whole stories: which a story needs, and decoding them outside the recursion."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from coins_jax import layouts
+from coins_jax.core.batching import bucket
+from coins_jax.data.records import Story
+from coins_jax.data.silver import RuleSets
+from coins_jax.gpt2 import GPT2
+from coins_jax.layouts import Tokens
+from coins_jax.recursion import write
+from coins_jax.run import Run
+from coins_jax.sequences import Sequencer, StepRules, View
+
+
+class Request(NamedTuple):
+    """A rule set to write: about which sentence of a story, and whether Effect (0) or Cause (1)."""
+
+    slot: int
+    relation: int
+
+
+def requests(view: View) -> list[Request]:
+    return [Request(slot, relation) for relation, slot in enumerate(view.subjects) if slot >= 0]
+
+
+def needed(sequencer: Sequencer, story: Story) -> list[Request]:
+    """The silver rule sets that the story's steps use. One Cause set serves a whole gap."""
+    return sorted({request for view in sequencer.steps(story) for request in requests(view)})
+
+
+def by_step(sequencer: Sequencer, story: Story, sets: RuleSets) -> list[StepRules]:
+    return [
+        [sets.get((slot, relation)) for relation, slot in enumerate(view.subjects)]
+        for view in sequencer.steps(story)
+    ]
+
+
+def write_rules(run: Run, model: GPT2, prompts: Sequence[Tokens], journal: Path) -> list[list[str]]:
+    limits = run.settings.limits
+
+    def work(batch: Sequence[Tokens], rows: int) -> list[list[str]]:
+        padded = layouts.stack(batch, (rows, bucket(max(map(len, batch)), 128)))
+        written = write(
+            model, padded, run.vocabulary.marks, limit=limits.rules, beam=limits.beam, rules=True
+        )
+        return [run.vocabulary.decode_rules(row) for row in np.asarray(written)[: len(batch)]]
+
+    return run.decode(work, prompts, len, journal, unit="set", rows_per_story=2)
+
+
+def annotate(run: Run, annotator: GPT2, stories: Sequence[Story], journal: Path) -> list[RuleSets]:
+    """Silver rules: what the annotator writes when it sees each story whole."""
+    sequencer = run.sequencer
+    wanted = [needed(sequencer, story) for story in stories]
+    views = (sequencer.view(story, ()) for story in stories)
+    prompts = [
+        sequencer.rule_prompt(view, *request)
+        for view, story_requests in zip(views, wanted, strict=True)
+        for request in story_requests
+    ]
+    written = iter(write_rules(run, annotator, prompts, journal))
+    return [{request: next(written) for request in story_requests} for story_requests in wanted]

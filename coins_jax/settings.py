@@ -1,0 +1,61 @@
+"""The types of COINS's settings. Their values are in configs/coins.py."""
+
+import dataclasses
+from typing import Any, Literal
+
+from coins_jax.core.configs import Amount, Count, Share, flatten
+from coins_jax.core.mesh import MeshShape
+from coins_jax.core.optimizers import Training
+from coins_jax.core.runtime import Dtype
+from coins_jax.data.records import RuleForm, Task
+from coins_jax.layouts import Limits
+
+DATA_PATHS = ("train", "dev", "test", "glucose", "rules")
+# Inputs count by their content, not their path; the rest only says how the machine is used.
+_NOT_IDENTITY = {
+    *("model", "init_from", "data.sample", *(f"data.{name}" for name in DATA_PATHS)),
+    *("mesh.data", "mesh.fsdp", "rows_per_device", "decode_batch_size", "checkpoint_minutes"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    train: str
+    dev: str
+    test: str
+    glucose: str
+    rules: str
+    sample: bool
+    split_seed: Count
+    held_out: Share
+    max_train: Count
+    max_dev: Count
+    max_test: Count
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    method: Literal["coins", "gpt2"]
+    task: Task
+    rules: RuleForm
+    model: str
+    init_from: str
+    seed: Count
+    upstream_seed: Count
+    dtype: Dtype
+    data: Data
+    limits: Limits
+    annotator: Training
+    training: Training
+    dropout: Share
+    added_token_boost: Amount
+    warm_start: bool
+    mesh: MeshShape
+    rows_per_device: Count
+    decode_batch_size: Count
+    checkpoint_minutes: Amount
+
+    def identity(self) -> dict[str, Any]:
+        """The settings that results depend on."""
+        values = flatten(dataclasses.asdict(self))
+        return {key: value for key, value in values if key not in _NOT_IDENTITY}

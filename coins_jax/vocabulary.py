@@ -1,0 +1,61 @@
+"""GPT-2's byte-level BPE with the added tokens: text to ids and back."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from tokenizers import ByteLevelBPETokenizer, Tokenizer
+
+from coins_jax.core.errors import UserError
+from coins_jax.layouts import Markers, Tokens, unpad, whole_rules
+
+END = "<|endoftext|>"
+ADDED = [f"[{field.name.upper()}]" for field in dataclasses.fields(Markers)[1:]]
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Tokenizer):
+        tokenizer.add_special_tokens([END, *ADDED])
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        # A "[SEP]" in someone's story is text, not a marker.
+        tokenizer.encode_special_tokens = True
+        self.tokenizer = tokenizer
+        self.size: int = tokenizer.get_vocab_size()
+        self.marks = Markers(*map(tokenizer.token_to_id, [END, *ADDED]))
+
+    @classmethod
+    def load(cls, *files: Path) -> Self:
+        """From tokenizer.json, or from vocab.json and merges.txt."""
+        try:
+            if len(files) == 1:
+                return cls(Tokenizer.from_file(str(files[0])))
+            return cls(Tokenizer.from_str(ByteLevelBPETokenizer(*map(str, files)).to_str()))
+        except Exception as error:  # The library raises nothing narrower.
+            raise UserError(f"{files[0]}: not a tokenizer ({error}); fetch it again") from error
+
+    @classmethod
+    def learn(cls, texts: Iterable[str], size: int) -> Self:
+        learner = ByteLevelBPETokenizer()
+        learner.train_from_iterator((f" {text}" for text in texts), size, show_progress=False)
+        return cls(Tokenizer.from_str(learner.to_str()))
+
+    def encode(self, text: str) -> Tokens:
+        """One sentence or rule, with one leading space. No text gives no tokens."""
+        ids = self.tokenizer.encode(f" {text}", add_special_tokens=False).ids if text else []
+        return np.array(ids, np.int32)
+
+    def decode(self, tokens: Tokens) -> str:
+        return " ".join(self.tokenizer.decode(unpad(tokens).tolist()).split())
+
+    def encode_rules(self, rules: Sequence[str], limit: int) -> Tokens:
+        """The rules joined by `[RULE]`, as many as fit in `limit` tokens."""
+        parts = [[self.marks.rule, *self.encode(rule)] for rule in rules]
+        tokens = np.array([token for part in parts for token in part][1:], np.int32)
+        return tokens if len(tokens) <= limit else unpad(whole_rules(tokens, limit, self.marks))
+
+    def decode_rules(self, tokens: Tokens) -> list[str]:
+        parts = np.split(tokens, np.flatnonzero(tokens == self.marks.rule))
+        return [rule for part in parts if (rule := self.decode(part))]

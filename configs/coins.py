@@ -1,0 +1,65 @@
+"""COINS's settings. docs/configuration.md describes each key and the presets."""
+
+from ml_collections import ConfigDict
+
+
+def get_config(preset: str = "") -> ConfigDict:
+    config = ConfigDict()
+    config.method = "coins"  # Or gpt2, the plain baseline.
+    config.task = "nsc"  # Or seg.
+    config.rules = "general"  # Or specific.
+    config.model = "openai-community/gpt2"
+    config.init_from = ""
+    config.seed = 0
+    config.upstream_seed = 0
+    config.dtype = "auto"
+
+    config.data = {
+        "train": "",
+        "dev": "",
+        "test": "",
+        "glucose": "",
+        "rules": "",
+        "sample": True,  # With no path named, use the bundled sample.
+        "split_seed": 0,
+        "held_out": 0.05,
+        "max_train": 0,
+        "max_dev": 0,
+        "max_test": 0,
+    }
+    config.limits = {"sentence": 32, "rules": 128, "beam": 5}
+
+    optimizer = {"weight_decay": 0.0, "clip_norm": 1.0}
+    config.annotator = {"epochs": 2, "batch_size": 4, "learning_rate": 2e-4, **optimizer}
+    config.training = {"epochs": 2, "batch_size": 4, "learning_rate": 1e-4, **optimizer}
+    config.dropout = 0.1
+    config.added_token_boost = 10.0
+    config.warm_start = True
+
+    # How the machine is used. These may change when a run is continued.
+    config.mesh = {"data": -1, "fsdp": 1}
+    config.rows_per_device = 0
+    config.decode_batch_size = 0
+    config.checkpoint_minutes = 10.0
+
+    PRESETS[preset](config)
+    return config
+
+
+def _paper(config: ConfigDict) -> None:
+    config.data.sample = False
+    config.added_token_boost = 1.0
+    config.warm_start = False
+    for stage in (config.annotator, config.training):
+        stage.update(epochs=3, batch_size=4, learning_rate=1e-5)
+
+
+def _tiny(config: ConfigDict) -> None:
+    config.model = "random"
+    config.limits.update(sentence=16, rules=32, beam=2)
+    config.added_token_boost = 1.0
+    for stage in (config.annotator, config.training):
+        stage.update(epochs=2, batch_size=8, learning_rate=5e-3)
+
+
+PRESETS = {"": lambda config: None, "paper": _paper, "tiny": _tiny}
