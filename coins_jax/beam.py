@@ -108,8 +108,8 @@ def beam_search(
             beams = jax.tree.map(lambda old, new: old.at[at].set(new, mode="drop"), beams, part)
             return beams, cache
 
-        tiles = -(-live.sum() // tile)
-        return position + 1, *lax.fori_loop(0, tiles, advance_tile, (beams, cache))
+        beams, cache = lax.fori_loop(0, -(-live.sum() // tile), advance_tile, (beams, cache))
+        return position + 1, beams, cache
 
     def for_each_beam(leaf: Array) -> Array:
         return jnp.repeat(leaf[:, None], width, axis=1)

@@ -75,8 +75,8 @@ def likelihood_totals(
     sentence by sentence and all at once share a denominator.
     """
     story_of = np.repeat(np.arange(len(stories)), [len(examples) for examples in stories])
-    real = np.asarray(rows.weights) > 0
-    owners = story_of[np.take_along_axis(np.asarray(rows.example), rows.places, 1)[real] - 1]
+    real = np.nonzero(rows.weights)
+    owners = story_of[rows.example[real[0], rows.places[real]] - 1]
     counts = np.bincount(owners) - np.bincount(story_of) + 1
     return np.stack([np.bincount(owners, nll[real]), counts], axis=1)
 

@@ -54,6 +54,10 @@ def train(
         method.check(story)
     pipeline = method.training_stages(corpus, origin.start) + _scoring_stages(method, corpus)
 
+    names = [stage.name for stage in pipeline]
+    if redo and redo not in names:
+        raise UserError(f"--redo={redo}: no such stage; use one of {', '.join(names)}")
+
     inputs = {f"data.{name}": value for name, value in corpus.report["inputs"].items()}
     inputs["init_from" if earlier else "model"] = origin.hash
     if settings.data.rules:
@@ -64,7 +68,7 @@ def train(
         "identity": settings.identity() | {f"content of {key}": h for key, h in inputs.items()},
     }
     code = files.hash_files(sorted(Path(coins_jax.__file__).parent.rglob("*.py")))
-    with stages.claim(workdir, config, [TOKENIZER, HISTORY, TEST, *(s.name for s in pipeline)]):
+    with stages.claim(workdir, config, [TOKENIZER, HISTORY, TEST, *names]):
         pending = stages.plan(workdir, pipeline, code, redo=redo, reuse=reuse)
         _announce(run, corpus, pending)
         if pending:

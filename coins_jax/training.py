@@ -1,7 +1,6 @@
 """Language-model training on prompts and targets, as a task for the shared trainer."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -12,6 +11,7 @@ from jaxtyping import Array, Float, Key, PyTree
 
 from coins_jax import gpt2, packing
 from coins_jax.core import optimizers, trainer
+from coins_jax.core.batching import batch_indices
 from coins_jax.gpt2 import GPT2Config
 from coins_jax.layouts import Markers
 from coins_jax.packing import Example, Rows, Shape
@@ -27,9 +27,8 @@ class LanguageLoss:
     def __call__(
         self, params: PyTree, rows: Rows, keys: Key[Array, " rows"] | None
     ) -> Float[Array, " rows"]:
-        return (packing.target_nll(gpt2.bind(self.config, params), rows, keys) * rows.weights).sum(
-            1
-        )
+        nll = packing.target_nll(gpt2.bind(self.config, params), rows, keys)
+        return (nll * rows.weights).sum(1)
 
 
 def _largest(sizes: Sequence[Shape]) -> Shape:
@@ -64,17 +63,12 @@ def language_task(
     added_token_boost: float,
     seed: int,
 ) -> trainer.Task:
-    """Each epoch takes every item once, in an order that the seed and the epoch fix."""
+    """Trains each model that the items name on its mean loss per target token."""
     steps_per_epoch = math.ceil(len(train) / training.batch_size)
     steps = training.epochs * steps_per_epoch
 
-    @functools.lru_cache(maxsize=1)
-    def order(epoch: int) -> np.ndarray:
-        return np.random.default_rng([seed, epoch]).permutation(len(train))
-
     def examples(step: int, name: str) -> list[Example]:
-        epoch, batch = divmod(step, steps_per_epoch)
-        chosen = order(epoch)[batch * training.batch_size :][: training.batch_size]
+        chosen = batch_indices(len(train), training.batch_size, seed, step)
         return [example for index in chosen for example in train[index][name]]
 
     def shape(name: str) -> Shape:

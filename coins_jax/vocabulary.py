@@ -23,8 +23,9 @@ class Vocabulary:
         # A "[SEP]" in someone's story is text, not a marker.
         tokenizer.encode_special_tokens = True
         self.tokenizer = tokenizer
-        self.size: int = tokenizer.get_vocab_size()
-        self.marks = Markers(*map(tokenizer.token_to_id, [END, *ADDED]))
+        ids = tokenizer.get_vocab()
+        self.size = max(ids.values()) + 1
+        self.marks = Markers(*(ids[token] for token in (END, *ADDED)))
 
     @classmethod
     def load(cls, *files: Path) -> Self:

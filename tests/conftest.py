@@ -16,3 +16,13 @@ def real_data():
     if "COINS_JAX_DATA" not in os.environ:
         pytest.skip("COINS_JAX_DATA does not name the folder of real data")
     return Path(os.environ["COINS_JAX_DATA"])
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_cache(tmp_path_factory):
+    """Shared by the tests and the processes they start, and kept out of the user's own cache."""
+    import jax
+
+    folder = str(tmp_path_factory.mktemp("compile_cache"))
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
+    jax.config.update("jax_compilation_cache_dir", folder)

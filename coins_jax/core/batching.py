@@ -1,16 +1,31 @@
-"""Inference over many items in batches of like size, resumable and in the items' order."""
+"""Which items go together: shuffled by step for training, by size and resumably for inference."""
 
+import functools
+import math
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+from jaxtyping import Int
 from tqdm import tqdm
 
 from coins_jax.core.files import read_json_lines, to_line
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+
+@functools.lru_cache(maxsize=1)
+def _epoch_order(count: int, seed: int, epoch: int) -> Int[np.ndarray, " count"]:
+    return np.random.default_rng([seed, epoch]).permutation(count)
+
+
+def batch_indices(count: int, batch_size: int, seed: int, step: int) -> Int[np.ndarray, " batch"]:
+    """The items of a training step. Each epoch takes every item once, in an order of its own."""
+    epoch, batch = divmod(step, math.ceil(count / batch_size))
+    return _epoch_order(count, seed, epoch)[batch * batch_size :][:batch_size]
 
 
 def bucket(size: int, smallest: int, factor: int = 2) -> int:

@@ -20,7 +20,7 @@ class Checkpoints:
         options = ocp.CheckpointManagerOptions(
             max_to_keep=1, create=writing, cleanup_tmp_directories=writing
         )
-        # Weights barely compress, and trying doubles the time of a save.
+        # Weights barely compress.
         handlers = {"tree": ocp.PyTreeCheckpointHandler(use_compression=False)}
         return ocp.CheckpointManager(self.folder, options=options, item_handlers=handlers)
 

@@ -90,8 +90,6 @@ def plan(
     Output of other code than `code` is kept only if `reuse` or `redo` says that it may be.
     """
     names = [stage.name for stage in stages]
-    if redo and redo not in names:
-        raise UserError(f"--redo={redo}: no such stage; use one of {', '.join(names)}")
     records = {name: record for name in names if (record := read_record(workdir, name))}
     stale = [name for name, record in records.items() if record["accepted_by"] != code]
     if stale and not (redo or reuse):

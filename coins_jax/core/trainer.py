@@ -64,10 +64,10 @@ class State(NamedTuple):
 
 
 class Passes(NamedTuple):
-    """One model's share of a batch, as arrays [passes, rows, ...] of which `count` hold data."""
+    """One model's share of a batch, as arrays [passes, rows, ...] of which `used` hold data."""
 
     rows: PyTree
-    count: Int[Array | np.ndarray, ""]
+    used: Int[Array | np.ndarray, ""]
 
 
 def _row_count(rows: PyTree) -> int:
@@ -104,7 +104,7 @@ def _accumulate(
         return jax.tree.map(jnp.add, total, addition)
 
     nothing = jnp.float32(0), jax.tree.map(jnp.zeros_like, params)
-    return jax.lax.fori_loop(0, passes.count, add_pass, nothing)
+    return jax.lax.fori_loop(0, passes.used, add_pass, nothing)
 
 
 class Trainer:
@@ -214,6 +214,6 @@ def map_rows(
     """A jitted function of parameters and rows, over any number of rows, a pass at a time."""
     count, sharding = _row_count(rows), row_sharding(hardware.mesh)
     passes = _into_passes(rows, _rows_per_pass(hardware, count), count)
-    parts = (jax.tree.map(operator.itemgetter(index), passes.rows) for index in range(passes.count))
+    parts = (jax.tree.map(operator.itemgetter(index), passes.rows) for index in range(passes.used))
     outputs = [np.asarray(function(params, jax.device_put(part, sharding))) for part in parts]
     return np.concatenate(outputs)[:count]

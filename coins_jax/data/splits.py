@@ -15,6 +15,7 @@ from coins_jax.settings import DATA_PATHS, Data, Settings
 
 SAMPLE = Path(__file__).parent.parent / "sample"
 Record = TypeVar("Record", Story, Annotation)
+Records = Sequence[Story | Annotation]
 
 
 class History(NamedTuple):
@@ -48,7 +49,7 @@ def fingerprint(record: Story | Annotation) -> str:
     return hash_texts([(record if isinstance(record, Story) else record.story).key])
 
 
-def content_hash(records: Iterable[Story | Annotation]) -> str:
+def content_hash(records: Records) -> str:
     """Changes with the records' content and order, but not with their file's name or encoding."""
 
     def content(record: Story | Annotation) -> str:
@@ -93,7 +94,7 @@ def _draw(records: list[Record], count: int, seed: int) -> list[Record]:
     return [record for record, key in zip(records, keys, strict=True) if key in drawn]
 
 
-def _fingerprints(*groups: Iterable[Story | Annotation]) -> set[str]:
+def _fingerprints(*groups: Records) -> set[str]:
     return {fingerprint(record) for group in groups for record in group}
 
 
@@ -111,7 +112,7 @@ def build_corpus(settings: Settings, earlier: History) -> Corpus:
 
     pool, dev, test = read(data.train), read(data.dev), read(data.test)
     glucose = read_annotations(data.glucose, settings.rules) if data.glucose else []
-    inputs = {"train": pool, "dev": dev, "test": test, "glucose": glucose}
+    inputs: dict[str, Records] = {"train": pool, "dev": dev, "test": test, "glucose": glucose}
     hashes = {name: content_hash(records) for name, records in inputs.items() if records}
     if seen := [story for story in test if fingerprint(story) in earlier.trained]:
         raise UserError(
@@ -146,7 +147,7 @@ def build_corpus(settings: Settings, earlier: History) -> Corpus:
     sources = [*(annotation.story for annotation in glucose), *pool]
     (dev, dev_restored), (test, test_restored) = (restore_case(s, sources) for s in (dev, test))
 
-    splits: dict[str, Sequence[Story | Annotation]] = {"train": train, "dev": dev, "test": test}
+    splits: dict[str, Records] = {"train": train, "dev": dev, "test": test}
     if glucose:
         splits |= {"annotator_train": annotator_train, "annotator_dev": annotator_dev}
     for name, records in splits.items():

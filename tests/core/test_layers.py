@@ -1,0 +1,28 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from coins_jax.core.layers import Dropout
+
+KEYS = jax.random.split(jax.random.key(0), 4)
+ONES = jnp.ones((4, 256, 256))
+
+
+def test_dropout_keeps_the_mean_and_needs_keys():
+    dropped = Dropout(0.1, KEYS)(ONES)
+    assert (dropped == 0).mean() == pytest.approx(0.1, abs=0.002)
+    assert dropped.mean() == pytest.approx(1, abs=0.003)
+    assert Dropout(0.1)(ONES) is ONES
+
+
+def test_masks_are_uncorrelated_across_calls_rows_and_neighbours():
+    dropout = Dropout(0.1, KEYS)
+    masks = np.concatenate([dropout(ONES) == 0 for _ in range(3)])
+    masks = np.concatenate([masks, np.roll(masks, 1, axis=1), np.roll(masks, 1, axis=2)])
+    correlations = np.corrcoef(masks.reshape(len(masks), -1)) - np.eye(len(masks))
+    assert np.abs(correlations).max() < 5 / 256  # Five standard errors.
+
+
+def test_a_rows_mask_depends_on_its_key_alone():
+    np.testing.assert_array_equal(Dropout(0.1, KEYS[2:])(ONES[2:]), Dropout(0.1, KEYS)(ONES)[2:])

@@ -1,0 +1,102 @@
+"""The search alone, on models that are a table of log-probabilities for every prefix."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from references import plain_beam_search
+
+from coins_jax.beam import beam_search
+from coins_jax.layouts import PAD, unpad
+
+VOCAB, END, ROWS = 4, 0, 5
+seeds = st.integers(0, 2**31)
+
+
+def code(prefix):
+    return functools.reduce(lambda total, token: total * VOCAB + token, prefix, 1)
+
+
+def random_tables(seed, limit):
+    logits = 2 * np.random.default_rng(seed).normal(size=(ROWS, 2 * VOCAB**limit, VOCAB))
+    return (logits - np.log(np.exp(logits).sum(-1, keepdims=True))).astype(np.float32)
+
+
+@functools.partial(jax.jit, static_argnames=("width", "limit", "banned"))
+def compiled_search(tables, active, *, width, limit, banned):
+    def step(rows, position, tokens, prefix, cache):
+        prefix = prefix * VOCAB + tokens
+        return tables[rows[:, None], prefix], prefix, cache
+
+    zeros, forbidden = jnp.zeros(ROWS, int), jnp.isin(jnp.arange(VOCAB), jnp.array(banned, int))
+    return beam_search(
+        step, (), zeros, zeros + 1, active, forbidden, end=END, width=width, limit=limit, tile=2
+    )
+
+
+def search(tables, *, width, limit, banned=(), active=(True,) * ROWS):
+    found = compiled_search(tables, np.array(active), width=width, limit=limit, banned=banned)
+    return jax.tree.map(np.asarray, found)
+
+
+@given(seeds, st.sampled_from([(), (2,)]))
+def test_a_wide_beam_finds_what_enumeration_finds(seed, banned):
+    tables = random_tables(seed, 3)
+    found = search(tables, width=27, limit=3, banned=banned)
+    words = [word for word in range(1, VOCAB) if word not in banned]
+    everything = [(*s, END) for n in (1, 2, 3) for s in itertools.product(words, repeat=n)]
+    for table, tokens, scores in zip(tables, *found, strict=True):
+        want = {
+            s: np.mean([table[code(s[:at]), s[at]] for at in range(len(s))]) for s in everything
+        }
+        best = max(want, key=want.get)
+        assert tokens[0].tolist() == [*best] + [PAD] * (4 - len(best))
+        held = scores > -np.inf
+        assert scores[held] == pytest.approx(
+            [want[tuple(unpad(t))] for t in tokens[held]], abs=1e-5
+        )
+        assert list(scores) == sorted(scores, reverse=True)
+
+
+@given(seeds, st.sampled_from([1, 2, 3]))
+def test_a_narrow_beam_stopping_early_matches_a_plain_search_to_the_limit(seed, width):
+    tables = random_tables(seed, 6)
+    found = search(tables, width=width, limit=6)
+    for table, tokens, scores in zip(tables, *found, strict=True):
+        score, best = plain_beam_search(
+            lambda prefixes, table=table: [table[code(p)] for p in prefixes],
+            end=END,
+            width=width,
+            limit=6,
+        )
+        assert unpad(tokens[0]).tolist() == best
+        assert scores[0] == pytest.approx(score, abs=1e-5)
+
+
+def test_width_one_is_greedy():
+    tables = random_tables(0, 6)
+    for table, tokens in zip(tables, search(tables, width=1, limit=6).tokens, strict=True):
+        greedy = [1 + table[code([]), 1:].argmax()]
+        while greedy[-1] != END:
+            greedy.append(table[code(greedy)].argmax() if len(greedy) < 6 else END)
+        assert unpad(tokens[0]).tolist() == greedy
+
+
+def test_only_generated_tokens_count_in_the_score():
+    found = search(np.full_like(random_tables(0, 3), -2), width=27, limit=3, banned=(2, 3))
+    held = found.scores[0] > -np.inf
+    assert [len(unpad(tokens)) for tokens in found.tokens[0, held]] == [2, 3, 4]
+    assert found.scores[0, held].tolist() == [-2, -2, -2]
+
+
+def test_inactive_rows_get_nothing_and_change_nothing():
+    tables, active = random_tables(1, 6), np.array([True, False, True, False, False])
+    some, every = search(tables, width=2, limit=6, active=active), search(tables, width=2, limit=6)
+    np.testing.assert_array_equal(some.tokens[active], every.tokens[active])
+    assert (some.tokens[~active] == PAD).all()
+    assert (some.scores[~active] == -np.inf).all()
