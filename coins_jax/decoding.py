@@ -25,9 +25,10 @@ PROMPT_CHUNK = 16  # Prompt tokens of one row that are read together.
 KEY_CHUNK = 32  # Cache entries that are attended to together.
 
 
-def _tile() -> int:
-    """Rows run together. A CPU is nearly busy with few, and small tiles waste little."""
-    return 8 if jax.default_backend() == "cpu" else 256
+def _tile(tokens_on_cpu: int, tokens_a_row: int) -> int:
+    """Rows run together. Few tokens keep a CPU nearly busy, and small tiles waste little."""
+    tokens = tokens_on_cpu if jax.default_backend() == "cpu" else 32 * tokens_on_cpu
+    return max(1, tokens // tokens_a_row)
 
 
 def _attend_to_cache(
@@ -99,7 +100,7 @@ def _read_prompts(
     starts = jnp.arange(0, prompts.shape[1], PROMPT_CHUNK)
     has_tokens = starts < lengths[:, None]
     # A chunk follows the earlier chunks of its row, in the same tile or one before.
-    tile = min(_tile(), 4 * len(prompts))
+    tile = min(_tile(128, PROMPT_CHUNK), 4 * len(prompts))
     queue = jnp.nonzero(has_tokens, size=has_tokens.size + tile, fill_value=(len(prompts), 0))
 
     def read_tile(index: Array, cache: Cache) -> Cache:
@@ -159,5 +160,5 @@ def generate(
         end=marks.end,
         width=beam,
         limit=limit,
-        tile=_tile(),
+        tile=_tile(40, beam),
     )

@@ -40,14 +40,14 @@ def by_step(sequencer: Sequencer, story: Story, sets: RuleSets) -> list[StepRule
     ]
 
 
-def write_rules(run: Run, model: GPT2, prompts: Sequence[Tokens], journal: Path) -> list[list[str]]:
-    limits = run.settings.limits
+def write_rules(
+    run: Run, model: GPT2, prompts: Sequence[Tokens], beam: int, journal: Path
+) -> list[list[str]]:
+    limit = run.settings.limits.rules
 
     def work(batch: Sequence[Tokens], rows: int) -> list[list[str]]:
         padded = layouts.stack(batch, (rows, bucket(max(map(len, batch)), 128)))
-        written = write(
-            model, padded, run.vocabulary.marks, limit=limits.rules, beam=limits.beam, rules=True
-        )
+        written = write(model, padded, run.vocabulary.marks, limit=limit, beam=beam, rules=True)
         return [run.vocabulary.decode_rules(row) for row in np.asarray(written)[: len(batch)]]
 
     return run.decode(work, prompts, len, journal, unit="set", rows_per_story=2)
@@ -63,5 +63,5 @@ def annotate(run: Run, annotator: GPT2, stories: Sequence[Story], journal: Path)
         for view, story_requests in zip(views, wanted, strict=True)
         for request in story_requests
     ]
-    written = iter(write_rules(run, annotator, prompts, journal))
+    written = iter(write_rules(run, annotator, prompts, run.settings.annotator_beam, journal))
     return [{request: next(written) for request in story_requests} for story_requests in wanted]

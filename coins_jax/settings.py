@@ -1,9 +1,9 @@
 """The types of COINS's settings. Their values are in configs/coins.py."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from coins_jax.core.configs import Amount, Count, Share, flatten
+from coins_jax.core.configs import Amount, Count, Range, Share, flatten
 from coins_jax.core.mesh import MeshShape
 from coins_jax.core.optimizers import Training
 from coins_jax.core.runtime import Dtype
@@ -45,6 +45,7 @@ class Settings:
     dtype: Dtype
     data: Data
     limits: Limits
+    silver_beam: Annotated[int, Range(0, 101)]
     annotator: Training
     training: Training
     dropout: Share
@@ -54,6 +55,10 @@ class Settings:
     rows_per_device: Count
     decode_batch_size: Count
     checkpoint_minutes: Amount
+
+    @property
+    def annotator_beam(self) -> int:
+        return self.silver_beam or self.limits.beam
 
     def identity(self) -> dict[str, Any]:
         """The settings that results depend on."""

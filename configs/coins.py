@@ -28,6 +28,7 @@ def get_config(preset: str = "") -> ConfigDict:
         "max_test": 0,
     }
     config.limits = {"sentence": 32, "rules": 128, "beam": 5}
+    config.silver_beam = 0  # 0 is limits.beam.
 
     optimizer = {"weight_decay": 0.0, "clip_norm": 1.0}
     config.annotator = {"epochs": 2, "batch_size": 4, "learning_rate": 2e-4, **optimizer}

@@ -69,7 +69,8 @@ class Coins(Method):
             )
         sets = sum(len(story.missing) + (settings.task == "nsc") for story in corpus.stories)
         annotate = functools.partial(self._write_silver, corpus.stories)
-        return [annotator, Stage(SILVER, annotate, sets * self._rule_set_tokens()), joint]
+        tokens = sets * self._rule_set_tokens(settings.annotator_beam)
+        return [annotator, Stage(SILVER, annotate, tokens), joint]
 
     def _train_annotator(self, corpus: Corpus, start: Start, folder: Path) -> dict[str, Any]:
         settings = self.run.settings
@@ -203,7 +204,8 @@ class Coins(Method):
             for view in views
             for request in rules.requests(view)
         ]
-        written = iter(rules.write_rules(self.run, self.models[0], prompts, folder / "ppl.journal"))
+        beam, journal = self.run.settings.limits.beam, folder / "ppl.journal"
+        written = iter(rules.write_rules(self.run, self.models[0], prompts, beam, journal))
         return [
             [
                 (completion["steps"][0]["effect"], completion["steps"][0]["cause"]),
@@ -212,14 +214,13 @@ class Coins(Method):
             for completion, views in zip(completions, later, strict=True)
         ]
 
-    def _rule_set_tokens(self) -> float:
-        limits = self.run.settings.limits
-        return STORY_TOKENS + SENTENCE_TOKENS + 0.8 * limits.rules * limits.beam
+    def _rule_set_tokens(self, beam: int) -> float:
+        return STORY_TOKENS + SENTENCE_TOKENS + 0.8 * self.run.settings.limits.rules * beam
 
     def decoding_tokens(self) -> float:
         limits, relations = self.run.settings.limits, 2 if self.run.settings.task == "nsc" else 1
         sentence = STORY_TOKENS + relations * limits.rules / 2 + 20 * limits.beam
-        return relations * self._rule_set_tokens() + sentence
+        return relations * self._rule_set_tokens(limits.beam) + sentence
 
 
 def _adopt(earlier: Path, folder: Path) -> dict[str, Any]:
