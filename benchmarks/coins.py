@@ -116,7 +116,11 @@ def train_coins(bench: Workbench) -> Contest:
     sets = iter([(each.effect, each.cause) for each in annotations if each.effect and each.cause])
     items = [sequencer.joint_examples(s, [next(sets), next(sets)]) for s in bench.stories[:256]]
     task = language_task(
-        *(items, items[:1], bench.config, sequencer.marks, training),
+        items,
+        items[:1],
+        bench.config,
+        sequencer.marks,
+        training,
         added_token_boost=settings.added_token_boost,
         seed=0,
     )

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from coins_jax import __version__
-from coins_jax.core import configs, runtime
+from coins_jax.core import configs
 from coins_jax.core.errors import UserError
 from coins_jax.core.progress import log_beside_bars
 from coins_jax.data.records import Task
@@ -57,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
         uses_model.add_argument("--model", type=_path, required=True, help="a workdir")
         uses_model.add_argument("--batch_size", type=int, default=0, help="stories decoded at once")
         uses_model.add_argument(
-            "--dtype", choices=typing.get_args(runtime.Dtype), help="default: the run's setting"
+            "--dtype", choices=typing.get_args(configs.Dtype), help="default: the run's setting"
         )
 
     score = command("score", "Score any system's outputs against references, as JSON.")
@@ -88,9 +88,10 @@ def _dispatch(argv: Sequence[str] | None) -> dict[str, Any] | None:
         return score_files(args.task, args.hypotheses, args.references)
 
     # Imported late, so that help and `score` start without JAX.
-    runtime.configure()
     from coins_jax import commands
+    from coins_jax.core import runtime
 
+    runtime.configure()
     if args.command == "train":
         shipped = Path(str(importlib.resources.files("coins_jax.configs") / "coins.py")).parent
         values = configs.read_config(args.config, shipped) | _overrides(rest)

@@ -50,8 +50,11 @@ def run_recursion(
             is_forced[row, step] = [texts is not None for texts in sets]
 
     steps = recurse(
-        *(rule_model, sentence_model, Drafts(*jax.device_put((slots, missing, rules, is_forced)))),
-        *(sequencer.marks, limits),
+        rule_model,
+        sentence_model,
+        Drafts(*jax.device_put((slots, missing, rules, is_forced))),
+        sequencer.marks,
+        limits,
         context_length=bucket(context, 160),
         memory=memory,
     )

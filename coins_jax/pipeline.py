@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 
 import coins_jax
-from coins_jax import evaluation, gpt2, pretrained
+from coins_jax import costs, evaluation, gpt2, pretrained
 from coins_jax.core import files, runtime, stages
 from coins_jax.core.errors import UserError
 from coins_jax.core.stages import PREDICTIONS, RESULTS, Stage
@@ -20,8 +20,8 @@ from coins_jax.data.splits import Corpus, History
 from coins_jax.data.stories import story_to_json
 from coins_jax.gpt2 import GPT2Config
 from coins_jax.methods import method_of
-from coins_jax.methods.base import Method, Start
-from coins_jax.run import HISTORY, TEST, TOKENIZER, Run
+from coins_jax.methods.base import Method
+from coins_jax.run import HISTORY, TEST, TOKENIZER, Run, Start
 from coins_jax.settings import Settings
 from coins_jax.vocabulary import Vocabulary
 
@@ -123,7 +123,7 @@ def _scoring_stages(method: Method, corpus: Corpus) -> list[Stage]:
     def score(folder: Path) -> dict[str, Any]:
         return evaluation.evaluate(method, corpus.test, files.read_json_lines(predictions), folder)
 
-    tokens = method.decoding_tokens() * sum(len(story.missing) for story in corpus.test)
+    tokens = costs.generation(method.run.settings, corpus.test, rules=method.uses_rules)
     return [Stage("generation", generate, tokens), Stage("metrics", score, 0.7 * tokens)]
 
 
@@ -149,7 +149,8 @@ def _announce(run: Run, corpus: Corpus, pending: Sequence[Stage]) -> None:
     minutes_per_token = 2 * weights / (0.6 * runtime.matmul_speed(run.config.dtype)) / 60
     logger.info(
         "To run in %s on %s, at a rough estimate for one device: %s",
-        *(run.config.dtype, jax.default_backend()),
+        run.config.dtype,
+        jax.default_backend(),
         ", ".join(f"{s.name} {max(1, s.tokens * minutes_per_token):,.0f} min" for s in pending),
     )
 

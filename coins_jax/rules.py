@@ -51,17 +51,3 @@ def write_rules(
         return [run.vocabulary.decode_rules(row) for row in np.asarray(written)[: len(batch)]]
 
     return run.decode(work, prompts, len, journal, unit="set", rows_per_story=2)
-
-
-def annotate(run: Run, annotator: GPT2, stories: Sequence[Story], journal: Path) -> list[RuleSets]:
-    """Silver rules: what the annotator writes when it sees each story whole."""
-    sequencer = run.sequencer
-    wanted = [needed(sequencer, story) for story in stories]
-    views = (sequencer.view(story, ()) for story in stories)
-    prompts = [
-        sequencer.rule_prompt(view, *request)
-        for view, story_requests in zip(views, wanted, strict=True)
-        for request in story_requests
-    ]
-    written = iter(write_rules(run, annotator, prompts, run.settings.annotator_beam, journal))
-    return [{request: next(written) for request in story_requests} for story_requests in wanted]

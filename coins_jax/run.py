@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 from jaxtyping import PyTree
@@ -94,7 +94,11 @@ class Run:
     ) -> dict[str, Any]:
         """Trains the models that the items name, each from `initial(name)`."""
         task = language_task(
-            *(train, dev, self.config, self.vocabulary.marks, training),
+            train,
+            dev,
+            self.config,
+            self.vocabulary.marks,
+            training,
             added_token_boost=self.settings.added_token_boost,
             seed=seed,
         )
@@ -117,3 +121,10 @@ class Run:
             return map_in_batches(
                 work, items, size=size, batch_size=batch_size, bar=bar, journal=journal
             )
+
+
+class Start(NamedTuple):
+    """Where training begins: pretrained weights, or the models of an `init_from` run."""
+
+    pretrained: Callable[[], PyTree]
+    earlier: Run | None

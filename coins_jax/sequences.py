@@ -90,8 +90,9 @@ class Sequencer:
         if rules:
             rule_set = 1 + self.limits.rules
             needed += max(sentence + rule_set, 2 * rule_set + 1 if story.missing else 0)
-        # One more for the [SEP] of the gap being written.
-        if (needed := needed + bool(story.missing)) > window:
+        # Each gap has a [SEP], but written step by step only the last is left at the longest.
+        needed += min(len(story.missing), 1) if rules else len(story.missing)
+        if needed > window:
             raise UserError(
                 f"{story.where}: with all that is to be written this story can take {needed} "
                 f"tokens, but the model's window is {window}; shorten it or ask for fewer sentences"

@@ -3,19 +3,16 @@
 import dataclasses
 from typing import Annotated, Any, Literal
 
-from coins_jax.core.configs import Amount, Count, Range, Share, flatten
+from coins_jax.core.configs import Amount, Count, Dtype, Range, Share, flatten
 from coins_jax.core.mesh import MeshShape
 from coins_jax.core.optimizers import Training
-from coins_jax.core.runtime import Dtype
 from coins_jax.data.records import RuleForm, Task
 from coins_jax.layouts import Limits
 
 DATA_PATHS = ("train", "dev", "test", "glucose", "rules")
-# Inputs count by their content, not their path; the rest only says how the machine is used.
-_NOT_IDENTITY = {
-    *("model", "init_from", "data.sample", *(f"data.{name}" for name in DATA_PATHS)),
-    *("mesh.data", "mesh.fsdp", "rows_per_device", "decode_batch_size", "checkpoint_minutes"),
-}
+# These count by their content, not their name.
+_INPUTS = ("model", "init_from", "data.sample", *(f"data.{name}" for name in DATA_PATHS))
+_MACHINE = ("mesh.data", "mesh.fsdp", "rows_per_device", "decode_batch_size", "checkpoint_minutes")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,4 +60,4 @@ class Settings:
     def identity(self) -> dict[str, Any]:
         """The settings that results depend on."""
         values = flatten(dataclasses.asdict(self))
-        return {key: value for key, value in values if key not in _NOT_IDENTITY}
+        return {key: value for key, value in values if key not in _INPUTS + _MACHINE}

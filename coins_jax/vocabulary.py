@@ -51,10 +51,13 @@ class Vocabulary:
     def decode(self, tokens: Tokens) -> str:
         return " ".join(self.tokenizer.decode(unpad(tokens).tolist()).split())
 
+    def join_rules(self, rules: Sequence[str]) -> Tokens:
+        parts = [[self.marks.rule, *self.encode(rule)] for rule in rules]
+        return np.array([token for part in parts for token in part][1:], np.int32)
+
     def encode_rules(self, rules: Sequence[str], limit: int) -> Tokens:
         """The rules joined by `[RULE]`, as many as fit in `limit` tokens."""
-        parts = [[self.marks.rule, *self.encode(rule)] for rule in rules]
-        tokens = np.array([token for part in parts for token in part][1:], np.int32)
+        tokens = self.join_rules(rules)
         return tokens if len(tokens) <= limit else unpad(whole_rules(tokens, limit, self.marks))
 
     def decode_rules(self, tokens: Tokens) -> list[str]:

@@ -31,8 +31,8 @@ def get_config(preset: str = "") -> ConfigDict:
     config.silver_beam = 0  # 0 is limits.beam.
 
     optimizer = {"weight_decay": 0.0, "clip_norm": 1.0}
-    config.annotator = {"epochs": 2, "batch_size": 4, "learning_rate": 2e-4, **optimizer}
-    config.training = {"epochs": 2, "batch_size": 4, "learning_rate": 1e-4, **optimizer}
+    config.annotator = {"epochs": 4, "batch_size": 4, "learning_rate": 2e-4, **optimizer}
+    config.training = {"epochs": 1, "batch_size": 4, "learning_rate": 1e-4, **optimizer}
     config.dropout = 0.1
     config.added_token_boost = 10.0
     config.warm_start = True

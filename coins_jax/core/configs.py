@@ -32,6 +32,7 @@ Positive = typing.Annotated[int, Range(1)]
 Count = typing.Annotated[int, Range(0, 2**31)]
 Amount = typing.Annotated[float, Range(0)]
 Share = typing.Annotated[float, Range(0, 1)]
+Dtype = typing.Literal["auto", "float32", "bfloat16"]
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,24 +1,23 @@
-"""The machine a command runs on: compile cache, allocator, default precision and speed.
-
-JAX is imported inside the functions, so that the command line can name `Dtype` without it.
-"""
+"""The machine a command runs on: compile cache, allocator, default precision and speed."""
 
 import ctypes
 import os
 import platform
 import timeit
 from pathlib import Path
-from typing import Literal
 
-Dtype = Literal["auto", "float32", "bfloat16"]
+import jax
+
+from coins_jax.core.configs import Dtype
+from coins_jax.core.layers import contract
 
 
 def configure() -> None:
     """Process-wide settings, for entry points to call before JAX starts its threads."""
     if platform.libc_ver()[0] == "glibc":
         _keep_freed_memory()
-    import jax
-
+    # The hub's client would log each retry before the one line that says it cannot be reached.
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not jax.config.values["jax_compilation_cache_dir"]:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(cache / "coins-jax"))
@@ -33,8 +32,6 @@ def _keep_freed_memory() -> None:
 
 def resolve_dtype(dtype: Dtype) -> str:
     """`auto` is bfloat16 where the hardware multiplies it natively; emulated, it is the slower."""
-    import jax
-
     if dtype != "auto":
         return dtype
     if jax.default_backend() != "cpu":
@@ -45,10 +42,6 @@ def resolve_dtype(dtype: Dtype) -> str:
 
 def matmul_speed(dtype: str) -> float:
     """The FLOP/s of one device on a large matrix product."""
-    import jax
-
-    from coins_jax.core.layers import contract
-
     size = 1024 if jax.default_backend() == "cpu" else 4096
     matrix = jax.numpy.ones((size, size), dtype)
     square = jax.jit(lambda x: contract("ij,jk->ik", dtype, x, x))

@@ -12,8 +12,8 @@ from coins_jax.core.errors import UserError
 
 def find_file(model: str, name: str) -> Path | None:
     """The local path of one of the model's files, downloaded if need be; None if it has none."""
-    if Path(model).is_dir():
-        return path if (path := Path(model, name)).is_file() else None
+    if (folder := Path(model).expanduser()).is_dir():
+        return folder / name if (folder / name).is_file() else None
 
     import huggingface_hub as hub
 

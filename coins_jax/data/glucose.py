@@ -49,7 +49,9 @@ def read_annotations(path: str, form: RuleForm) -> list[Annotation]:
     if malformed:
         _log.warning(
             "%s: skipped %d rule(s) without exactly one connective, the first at %s",
-            *(path, len(malformed), malformed[0]),
+            path,
+            len(malformed),
+            malformed[0],
         )
     return [
         Annotation(story, slot, _pick(rules, _EFFECT_DIMENSIONS), _pick(rules, _CAUSE_DIMENSIONS))

@@ -1,6 +1,5 @@
 """Silver rules on disk: a JSON line for each story, with rule sets about its sentences."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from coins_jax.core import tables
@@ -8,7 +7,7 @@ from coins_jax.core.errors import UserError
 from coins_jax.data.records import RELATIONS, RuleForm, Story
 
 # Rules by the slot of the sentence that they concern and the index of their relation.
-RuleSets = Mapping[tuple[int, int], list[str]]
+RuleSets = dict[tuple[int, int], list[str]]
 
 
 def to_record(story: Story, form: RuleForm, sets: RuleSets) -> dict[str, Any]:

@@ -54,7 +54,9 @@ def content_hash(records: Records) -> str:
 
     def content(record: Story | Annotation) -> str:
         if isinstance(record, Story):
-            return repr((record.sentences, record.missing))
+            # An id that is only the file's name and line is no part of the content.
+            name = "" if record.where.endswith(record.id) else record.id
+            return repr((name, record.sentences, record.missing))
         return repr((record.story.sentences, record.slot, record.effect, record.cause))
 
     return hash_texts(map(content, records))

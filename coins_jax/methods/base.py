@@ -1,20 +1,15 @@
 """What the pipeline asks of a story system, and the records it gets back."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar, NamedTuple, TypedDict
-
-from jaxtyping import PyTree
 
 from coins_jax.core.stages import Stage
 from coins_jax.data.records import Story
 from coins_jax.data.splits import Corpus
 from coins_jax.packing import Example
-from coins_jax.run import Run
-
-# Rough lengths in tokens, for time estimates only.
-STORY_TOKENS, SENTENCE_TOKENS = 55, 12
+from coins_jax.run import Run, Start
 
 
 class Step(TypedDict):
@@ -47,13 +42,6 @@ class Evidence(NamedTuple):
     oracle: list[Completion] | None = None
 
 
-class Start(NamedTuple):
-    """Where training begins: pretrained weights, or the models of an `init_from` run."""
-
-    pretrained: Callable[[], PyTree]
-    earlier: Run | None
-
-
 class Method(abc.ABC):
     # The stage that trains the final models, and the one of them that writes sentences.
     stage: ClassVar[str]
@@ -83,7 +71,3 @@ class Method(abc.ABC):
         self, stories: Sequence[Story], completions: Sequence[Completion], folder: Path
     ) -> Evidence:
         """Slow work may keep its progress in `folder`."""
-
-    @abc.abstractmethod
-    def decoding_tokens(self) -> float:
-        """Rough cost of writing one sentence, in tokens run forward."""

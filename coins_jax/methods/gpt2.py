@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import PyTree
 
-from coins_jax import layouts
+from coins_jax import costs, layouts
 from coins_jax.core.batching import bucket
 from coins_jax.core.stages import Stage
 from coins_jax.data.records import Story
@@ -16,17 +16,10 @@ from coins_jax.data.sentences import split_into
 from coins_jax.data.splits import Corpus
 from coins_jax.gpt2 import GPT2
 from coins_jax.layouts import PAD, Tokens
-from coins_jax.methods.base import (
-    STORY_TOKENS,
-    Completion,
-    Evidence,
-    Method,
-    Start,
-    Step,
-    to_completion,
-)
+from coins_jax.methods.base import Completion, Evidence, Method, Step, to_completion
 from coins_jax.packing import Example
 from coins_jax.recursion import write
+from coins_jax.run import Start
 
 
 class PlainGPT2(Method):
@@ -55,8 +48,7 @@ class PlainGPT2(Method):
             )
             return self.run.train(folder, train, dev, initial, settings.training, settings.seed)
 
-        tokens = 3 * settings.training.epochs * len(corpus.train) * STORY_TOKENS
-        return [Stage(self.stage, fine_tune, tokens)]
+        return [Stage(self.stage, fine_tune, costs.plain_training(settings, corpus.train))]
 
     def complete(self, stories: Sequence[Story], rows: int) -> list[Completion]:
         sequencer, limits = self.run.sequencer, self.run.settings.limits
@@ -94,6 +86,3 @@ class PlainGPT2(Method):
         self, stories: Sequence[Story], completions: Sequence[Completion], folder: Path
     ) -> Evidence:
         return Evidence({"ppl": [self._examples(story) for story in stories]})
-
-    def decoding_tokens(self) -> float:
-        return STORY_TOKENS / 2 + 20 * self.run.settings.limits.beam

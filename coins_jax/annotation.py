@@ -1,0 +1,123 @@
+"""The stages that end in silver rules: get an annotator and decode them, or take ready ones."""
+
+import functools
+import logging
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from coins_jax import costs, rules
+from coins_jax.core import stages
+from coins_jax.core.errors import UserError
+from coins_jax.core.files import write_lines
+from coins_jax.core.stages import Stage
+from coins_jax.data import silver
+from coins_jax.data.records import RELATIONS, Story
+from coins_jax.data.silver import RuleSets
+from coins_jax.data.splits import Corpus
+from coins_jax.run import Run, Start
+
+logger = logging.getLogger(__name__)
+
+ANNOTATOR, SILVER, SILVER_FILE = "annotator", "silver", "rules.jsonl"
+
+
+def silver_stages(run: Run, corpus: Corpus, start: Start) -> list[Stage]:
+    settings = run.settings
+    if settings.data.rules:
+        ready = _read_ready_rules(run, corpus)
+        return [Stage(SILVER, functools.partial(_store, run, corpus.stories, ready))]
+
+    if start.earlier and has_annotator(start.earlier):
+        annotator = Stage(ANNOTATOR, functools.partial(_adopt_annotator, start.earlier))
+    elif corpus.annotator_train:
+        train = functools.partial(_train_annotator, run, corpus, start)
+        annotator = Stage(ANNOTATOR, train, costs.annotator(settings, corpus.annotator_train))
+    else:
+        raise UserError(
+            "data.glucose is not set; name GLUCOSE's files with --config.data.glucose=PATH, "
+            "or give data.rules or init_from"
+        )
+
+    def decode(folder: Path) -> dict[str, Any]:
+        return _store(run, corpus.stories, annotate(run, corpus.stories, folder), folder)
+
+    return [annotator, Stage(SILVER, decode, costs.silver(settings, corpus.stories))]
+
+
+def has_annotator(run: Run) -> bool:
+    return stages.is_finished(run.workdir, ANNOTATOR)
+
+
+def stored_rules(run: Run) -> dict[str, RuleSets]:
+    return silver.read_silver(str(run.workdir / SILVER / SILVER_FILE), run.settings.rules)
+
+
+def lacking(run: Run, story: Story, known: Mapping[str, RuleSets]) -> list[rules.Request]:
+    sets = known.get(story.key, {})
+    return [request for request in rules.needed(run.sequencer, story) if request not in sets]
+
+
+def annotate(run: Run, stories: Sequence[Story], folder: Path) -> dict[str, RuleSets]:
+    """Silver rules by story key: what the annotator writes when it sees each story whole."""
+    keys, prompts = [], []
+    for story in stories:
+        whole = run.sequencer.view(story, missing=())
+        for request in rules.needed(run.sequencer, story):
+            keys.append((story.key, request))
+            prompts.append(run.sequencer.rule_prompt(whole, *request))
+    annotator, beam = run.decoder(ANNOTATOR, ANNOTATOR), run.settings.annotator_beam
+    written = rules.write_rules(run, annotator, prompts, beam, folder / "silver.journal")
+    known: dict[str, RuleSets] = {}
+    for (key, request), texts in zip(keys, written, strict=True):
+        known.setdefault(key, {})[request] = texts
+    return known
+
+
+def _train_annotator(run: Run, corpus: Corpus, start: Start, folder: Path) -> dict[str, Any]:
+    cut = _count_cut(run, (s for each in corpus.annotations for s in (each.effect, each.cause)))
+    train, dev = (
+        list(map(run.sequencer.annotator_examples, split))
+        for split in (corpus.annotator_train, corpus.annotator_dev)
+    )
+    training, seed = run.settings.annotator, run.settings.upstream_seed
+    return run.train(folder, train, dev, lambda _: start.pretrained(), training, seed) | cut
+
+
+def _adopt_annotator(earlier: Run, folder: Path) -> dict[str, Any]:
+    """Copies an earlier run's annotator, so that this workdir stands alone."""
+    shutil.copytree(earlier.workdir / ANNOTATOR / "best", folder / "best", dirs_exist_ok=True)
+    return {"from": "init_from"}
+
+
+def _read_ready_rules(run: Run, corpus: Corpus) -> dict[str, RuleSets]:
+    path = run.settings.data.rules
+    ready = silver.read_silver(path, run.settings.rules)
+    for name, stories in (("train", corpus.train), ("dev", corpus.dev)):
+        for story in stories:
+            for slot, relation in lacking(run, story, ready):
+                raise UserError(
+                    f"{story.where}: {path} has no {RELATIONS[relation]} rules for sentence "
+                    f"{slot + 1} of this story; add them, or give data.glucose instead"
+                )
+        if not any(ready[s.key][r] for s in stories for r in rules.needed(run.sequencer, s)):
+            raise UserError(f"{path}: every rule set of the {name} stories is empty; fill them in")
+    return ready
+
+
+def _store(
+    run: Run, stories: Sequence[Story], known: Mapping[str, RuleSets], folder: Path
+) -> dict[str, Any]:
+    covered = [story for story in stories if story.key in known]
+    records = (silver.to_record(story, run.settings.rules, known[story.key]) for story in covered)
+    write_lines(folder / SILVER_FILE, records)
+    sets = [texts for story in covered for texts in known[story.key].values()]
+    return {"stories": len(covered), "rule_sets": len(sets)} | _count_cut(run, sets)
+
+
+def _count_cut(run: Run, sets: Iterable[Sequence[str]]) -> dict[str, int]:
+    limit = run.settings.limits.rules
+    if cut := sum(len(run.vocabulary.join_rules(texts)) > limit for texts in sets):
+        logger.info("%d rule set(s) are longer than limits.rules=%d and are cut", cut, limit)
+    return {"rule_sets_cut": cut}
