@@ -76,7 +76,8 @@ def beam(bench: Workbench) -> Contest:
 
     def ours(number: int) -> list[list[int]]:
         batch = layouts.stack(prompts(number), (PROMPTS, 128))
-        return write(model, batch, marks, limit=NEW_TOKENS, beam=width, rules=False).tolist()
+        # The last new token is [END].
+        return write(model, batch, marks, limit=NEW_TOKENS - 1, beam=width, rules=False).tolist()
 
     def peer(model: transformers.GPT2LMHeadModel, size: int, number: int) -> list[list[list[int]]]:
         beams, waiting = [], prompts(number)
@@ -92,13 +93,13 @@ def beam(bench: Workbench) -> Contest:
                     suppress_tokens=list(marks.added),
                     pad_token_id=marks.end,
                 )
-            beams += output[:, ids.shape[1] :].reshape(len(ids), width, -1).tolist()
+            beams += output[:, ids.shape[1] : -1].reshape(len(ids), width, -1).tolist()
         return beams
 
     def compare(mine: list[list[int]], theirs: list[list[list[int]]]) -> str:
-        # Ours ranks its last beams with the probability of [END] included, so any may come first.
+        # The last token is [END] here and any token there, so the last beams rank differently.
         same = sum(best in beams for best, beams in zip(mine, theirs, strict=True))
-        return f"{same} of {PROMPTS} outputs are among the peer's final float32 beams"
+        return f"{same} of {PROMPTS} outputs begin one of the peer's final float32 beams"
 
     exact = bench.peer_model().eval()
     models = {dtype: copy.deepcopy(exact).to(dtype) for dtype in peer_dtypes()}

@@ -44,7 +44,7 @@ def plain_training(settings: Settings, stories: Sequence[Story]) -> float:
 
 
 def generation(settings: Settings, stories: Sequence[Story], *, rules: bool) -> float:
-    step = STORY + 2 * SENTENCE * settings.limits.beam
+    step: float = STORY + 2 * SENTENCE * settings.limits.beam
     if rules:
         searches = 2 if settings.task == "nsc" else 1
         step += _rule_tokens(settings) + searches * _rule_search(settings, settings.limits.beam)
