@@ -66,6 +66,13 @@ def padded(sequences: Sequence[np.ndarray], side: str) -> torch.Tensor:
     return torch.nn.utils.rnn.pad_sequence(tensors, True, layouts.PAD, side).to(DEVICE)
 
 
+def end_at(length: int, end: int, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    """Closes the peer's beams at the limit as ours are closed: by [END], at its probability."""
+    if input_ids.shape[1] + 1 < length:
+        return scores
+    return scores.masked_fill(torch.arange(scores.shape[1], device=DEVICE) != end, -torch.inf)
+
+
 def beam(bench: Workbench) -> Contest:
     sequencer, marks, width = bench.sequencer, bench.sequencer.marks, bench.settings.limits.beam
     model = gpt2.for_decoding(bench.config, bench.found.params())
@@ -79,8 +86,8 @@ def beam(bench: Workbench) -> Contest:
         # The last new token is [END].
         return write(model, batch, marks, limit=NEW_TOKENS - 1, beam=width, rules=False).tolist()
 
-    def peer(model: transformers.GPT2LMHeadModel, size: int, number: int) -> list[list[list[int]]]:
-        beams, waiting = [], prompts(number)
+    def peer(model: transformers.GPT2LMHeadModel, size: int, number: int) -> list[list[int]]:
+        outputs, waiting = [], prompts(number)
         for start in range(0, PROMPTS, size):
             ids = padded(waiting[start : start + size], "left")
             with torch.inference_mode():
@@ -88,18 +95,23 @@ def beam(bench: Workbench) -> Contest:
                     ids.clamp(min=0),
                     attention_mask=(ids >= 0).long(),
                     num_beams=width,
-                    num_return_sequences=width,
                     max_new_tokens=NEW_TOKENS,
                     suppress_tokens=list(marks.added),
+                    begin_suppress_tokens=[marks.end],
+                    logits_processor=[
+                        functools.partial(end_at, ids.shape[1] + NEW_TOKENS, marks.end)
+                    ],
                     pad_token_id=marks.end,
                 )
-            beams += output[:, ids.shape[1] : -1].reshape(len(ids), width, -1).tolist()
-        return beams
+            outputs += output[:, ids.shape[1] :].tolist()
+        return outputs
 
-    def compare(mine: list[list[int]], theirs: list[list[list[int]]]) -> str:
-        # The last token is [END] here and any token there, so the last beams rank differently.
-        same = sum(best in beams for best, beams in zip(mine, theirs, strict=True))
-        return f"{same} of {PROMPTS} outputs begin one of the peer's final float32 beams"
+    def compare(mine: list[list[int]], theirs: list[list[int]]) -> str:
+        same = sum(
+            [token for token in a if token != layouts.PAD] == b[: b.index(marks.end)]
+            for a, b in zip(mine, theirs, strict=True)
+        )
+        return f"{same} of {PROMPTS} outputs equal the peer's in float32"
 
     exact = bench.peer_model().eval()
     models = {dtype: copy.deepcopy(exact).to(dtype) for dtype in peer_dtypes()}
