@@ -67,14 +67,16 @@ def padded(sequences: Sequence[np.ndarray], side: str) -> torch.Tensor:
 
 
 def end_at(length: int, end: int, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-    """Closes the peer's beams at the limit as ours are closed: by [END], at its probability."""
+    """Closes the peer's beams at the limit as ours are closed: by `end`, at its probability."""
     if input_ids.shape[1] + 1 < length:
         return scores
     return scores.masked_fill(torch.arange(scores.shape[1], device=DEVICE) != end, -torch.inf)
 
 
 def beam(bench: Workbench) -> Contest:
-    sequencer, marks, width = bench.sequencer, bench.sequencer.marks, bench.settings.limits.beam
+    sequencer, width = bench.sequencer, bench.settings.limits.beam
+    # With a banned token as the end, every sequence on both sides runs to the limit.
+    marks = dataclasses.replace(sequencer.marks, end=sequencer.marks.eos)
     model = gpt2.for_decoding(bench.config, bench.found.params())
 
     def prompts(number: int) -> list[np.ndarray]:
@@ -83,7 +85,7 @@ def beam(bench: Workbench) -> Contest:
 
     def ours(number: int) -> list[list[int]]:
         batch = layouts.stack(prompts(number), (PROMPTS, 128))
-        # The last new token is [END].
+        # The last new token is the end.
         return write(model, batch, marks, limit=NEW_TOKENS - 1, beam=width, rules=False).tolist()
 
     def peer(model: transformers.GPT2LMHeadModel, size: int, number: int) -> list[list[int]]:
@@ -96,8 +98,9 @@ def beam(bench: Workbench) -> Contest:
                     attention_mask=(ids >= 0).long(),
                     num_beams=width,
                     max_new_tokens=NEW_TOKENS,
-                    suppress_tokens=list(marks.added),
-                    begin_suppress_tokens=[marks.end],
+                    min_new_tokens=NEW_TOKENS - 1,
+                    suppress_tokens=[token for token in marks.added if token != marks.end],
+                    eos_token_id=marks.end,
                     logits_processor=[
                         functools.partial(end_at, ids.shape[1] + NEW_TOKENS, marks.end)
                     ],
@@ -107,10 +110,7 @@ def beam(bench: Workbench) -> Contest:
         return outputs
 
     def compare(mine: list[list[int]], theirs: list[list[int]]) -> str:
-        same = sum(
-            [token for token in a if token != layouts.PAD] == b[: b.index(marks.end)]
-            for a, b in zip(mine, theirs, strict=True)
-        )
+        same = sum(a == b[:-1] for a, b in zip(mine, theirs, strict=True))
         return f"{same} of {PROMPTS} outputs equal the peer's in float32"
 
     exact = bench.peer_model().eval()

@@ -160,5 +160,5 @@ def generate(
         end=marks.end,
         width=beam,
         limit=limit,
-        tile=_tile(40, beam),
+        tile=_tile(80, beam),
     )

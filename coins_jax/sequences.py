@@ -53,7 +53,7 @@ class Sequencer:
         return self.vocabulary.encode_rules(rules or (), self.limits.rules)
 
     def pair(self, prompt: Tokens, target: Tokens) -> Pair:
-        return Pair(unpad(prompt), np.append(unpad(target), self.marks.end))
+        return Pair(unpad(prompt), np.append(unpad(target), np.int32(self.marks.end)))
 
     def rule_example(self, view: View, subjects: Sequence[int], rules: StepRules) -> Example:
         return [
