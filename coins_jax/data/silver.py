@@ -26,16 +26,12 @@ def read_silver(path: str, form: RuleForm) -> dict[str, RuleSets]:
             record = tables.parse_json(line)
             try:
                 key = Story("", tuple(_texts(record["story"]))).key
-                sets = {
-                    (entry["sentence"] - 1, RELATIONS.index(entry["relation"])): _texts(
-                        entry["rules"]
-                    )
-                    for entry in record["rule_sets"]
-                }
+                sets = {_subject(entry): _texts(entry["rules"]) for entry in record["rule_sets"]}
             except (KeyError, TypeError, ValueError) as error:
                 raise UserError(
-                    f"{line.where}: not silver rules ({error!r}); name a file laid out like a "
-                    "workdir's silver/rules.jsonl"
+                    f'{line.where}: not silver rules; give "story" (a list of sentences) and '
+                    '"rule_sets", each with "sentence" (from 1), "relation" (effect or cause) '
+                    'and "rules" (a list)'
                 ) from error
             if record.get("form", form) != form:
                 raise UserError(
@@ -46,7 +42,11 @@ def read_silver(path: str, form: RuleForm) -> dict[str, RuleSets]:
     return found
 
 
+def _subject(entry: dict[str, Any]) -> tuple[int, int]:
+    return int(str(entry["sentence"])) - 1, RELATIONS.index(str(entry["relation"]).strip().lower())
+
+
 def _texts(value: Any) -> list[str]:
     if not isinstance(value, list) or not all(isinstance(text, str) for text in value):
-        raise TypeError(f"expected a list of strings, got {value!r:.40}")
+        raise TypeError("not a list of strings")
     return value
