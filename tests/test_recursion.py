@@ -124,9 +124,9 @@ def test_forced_rules_replace_only_the_sets_they_name(together):
 
 def test_output_does_not_depend_on_batch_size_order_or_neighbours(together):
     want = [as_lists(together, row, story) for row, story in enumerate(STORIES)]
-    shuffled = STORIES[::-1] * 2
-    mixed = recurse(shuffled, rows=13)
-    assert [as_lists(mixed, row, story) for row, story in enumerate(shuffled)] == want[::-1] * 2
+    shuffled = STORIES[::-1] * 3  # More rule sets than one tile holds.
+    mixed = recurse(shuffled, rows=19)
+    assert [as_lists(mixed, row, story) for row, story in enumerate(shuffled)] == want[::-1] * 3
     for row in (0, 3):
         assert as_lists(recurse([STORIES[row]]), 0, STORIES[row]) == want[row]
 
