@@ -3,7 +3,7 @@
 from setuptools import find_packages, setup
 
 setup(
-    packages=[*find_packages(include=["coins_jax*"]), "coins_jax.configs"],
+    packages=[*find_packages(include=["coins_jax*", "erec_jax*"]), "coins_jax.configs"],
     package_dir={"coins_jax.configs": "configs"},
-    package_data={"coins_jax": ["py.typed", "sample/*"]},
+    package_data={name: ["py.typed", "sample/*"] for name in ("coins_jax", "erec_jax")},
 )

@@ -1,26 +1,23 @@
 """What the commands that need a model do. Importing this imports JAX."""
 
-import contextlib
 import logging
 import shlex
-import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from coins_jax import evaluation, pipeline
-from coins_jax.core import configs, files
-from coins_jax.core.batching import map_in_batches
-from coins_jax.core.errors import UserError
+from coins_jax.core import cli, configs, files
+from coins_jax.core.batching import map_in_batches, windows
 from coins_jax.core.progress import progress
-from coins_jax.core.stages import PREDICTIONS
+from coins_jax.core.stages import PREDICTIONS, TEST, require_finished
 from coins_jax.data import splits
 from coins_jax.data.records import RELATIONS, Story
 from coins_jax.data.stories import read_prompts, read_stories, with_task_gap
 from coins_jax.methods import Method, method_of
 from coins_jax.methods.base import Completion
-from coins_jax.run import TEST, Run
+from coins_jax.run import Run
 from coins_jax.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -67,21 +64,8 @@ def _table(scores: Mapping[str, float], intervals: Mapping[str, Sequence[float]]
 
 def _open(model: Path, dtype: str | None, batch_size: int) -> Method:
     method = method_of(Run.open(model, dtype=dtype, batch_size=batch_size))
-    method.run.require(method.stage)
+    require_finished(model, method.stage)
     return method
-
-
-def _destination(output: Path | None, source: str) -> contextlib.AbstractContextManager[TextIO]:
-    if output is None:
-        return contextlib.nullcontext(sys.stdout)
-    if output.is_dir() or not output.parent.is_dir():
-        raise UserError(f"--output={output} cannot be written; name a file in a folder that exists")
-    if output.resolve() == Path(source).expanduser().resolve():
-        raise UserError(f"--output={output} is the input; name another file")
-    # A pipe or a device, such as /dev/stdout, must be written to, not replaced.
-    if output.is_symlink() or (output.exists() and not output.is_file()):
-        return output.open("w", encoding="utf-8")
-    return files.replacing(output)
 
 
 def complete(
@@ -92,9 +76,11 @@ def complete(
     for story in stories:
         method.check(story.without_gold())
     batch_size, truncated = method.run.batch_size, 0
-    with _destination(output, source) as file, progress("complete", len(stories), "story") as bar:
-        for start in range(0, len(stories), WINDOW * batch_size):
-            window = stories[start : start + WINDOW * batch_size]
+    with (
+        cli.destination(output, source) as file,
+        progress("complete", len(stories), "story") as bar,
+    ):
+        for window in windows(stories, WINDOW * batch_size):
             completions = map_in_batches(
                 method.complete, window, size=method.size, batch_size=batch_size, bar=bar
             )

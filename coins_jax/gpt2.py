@@ -1,6 +1,7 @@
 """GPT-2 in Flax NNX."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, Key
 
-from coins_jax.core.layers import MASKED, Dropout, Linear, attention, project
+from coins_jax.core import layers
+from coins_jax.core.layers import MASKED, Dropout, Linear, attention, layer_norm, project
 
 Heads = Float[Array, "rows length heads size"]
 # Maps (layer, query, key, value) to the attended values.
@@ -38,17 +40,13 @@ def gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return jax.nn.gelu(x, approximate=True)
 
 
-def _layer_norm(config: GPT2Config, rngs: nnx.Rngs) -> nnx.LayerNorm:
-    return nnx.LayerNorm(config.width, epsilon=config.epsilon, use_fast_variance=False, rngs=rngs)
-
-
 class Block(nnx.Module):
     def __init__(self, config: GPT2Config, rngs: nnx.Rngs):
         self.heads = config.heads
-        self.attention_norm = _layer_norm(config, rngs)
+        self.attention_norm = layer_norm(config.width, config.epsilon, rngs)
         self.attention_in = Linear(config.width, 3 * config.width, config.dtype, rngs)
         self.attention_out = Linear(config.width, config.width, config.dtype, rngs)
-        self.mlp_norm = _layer_norm(config, rngs)
+        self.mlp_norm = layer_norm(config.width, config.epsilon, rngs)
         self.mlp_in = Linear(config.width, config.inner_width, config.dtype, rngs)
         self.mlp_out = Linear(config.inner_width, config.width, config.dtype, rngs)
 
@@ -67,7 +65,7 @@ class GPT2(nnx.Module):
         self.token_table = nnx.Param(0.02 * rngs.normal((config.table_rows, config.width)))
         self.position_table = nnx.Param(0.01 * rngs.normal((config.window, config.width)))
         self.blocks = nnx.List([Block(config, rngs) for _ in range(config.layers)])
-        self.final_norm = _layer_norm(config, rngs)
+        self.final_norm = layer_norm(config.width, config.epsilon, rngs)
 
     def __call__(
         self,
@@ -105,17 +103,8 @@ class GPT2(nnx.Module):
         return jnp.where(real, logits, MASKED).reshape(*states.shape[:-1], -1)
 
 
-def random_params(config: GPT2Config, seed: int) -> dict[str, Any]:
-    def create(key: Key[Array, ""]) -> dict[str, Any]:
-        return nnx.to_pure_dict(nnx.state(GPT2(config, nnx.Rngs(key))))
-
-    return jax.jit(create)(jax.random.key(seed))
-
-
-def bind(config: GPT2Config, params: dict[str, Any]) -> GPT2:
-    """The model that holds `params`, a nested dictionary as trainers and checkpoints keep it."""
-    graph, _ = nnx.split(nnx.eval_shape(lambda: GPT2(config, nnx.Rngs(0))))
-    return nnx.merge(graph, params)
+random_params = functools.partial(layers.random_params, GPT2)
+bind = functools.partial(layers.bind, GPT2)
 
 
 def for_decoding(config: GPT2Config, params: dict[str, Any]) -> GPT2:

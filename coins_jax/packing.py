@@ -9,6 +9,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Int, Key
 
+from coins_jax.core.batching import assign, round_up
 from coins_jax.gpt2 import GPT2
 from coins_jax.layouts import Tokens
 
@@ -56,19 +57,6 @@ def size(example: Example) -> Shape:
     return Shape(inputs - saved, sum(len(pair.target) for pair in example))
 
 
-def assign(sizes: Sequence[Shape], shape: Shape) -> list[list[int]]:
-    """The examples of each row: longest first, each into the first row with room."""
-    rows: list[list[int]] = []
-    room = np.tile(shape, (len(sizes), 1))
-    for index in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
-        row = (room[: len(rows) + 1] >= sizes[index]).all(1).argmax()
-        room[row] -= sizes[index]
-        if row == len(rows):
-            rows.append([])
-        rows[row].append(index)
-    return rows
-
-
 def best_shape(batches: Sequence[Sequence[Shape]], largest: Shape) -> Shape:
     """The shape, `largest` or more, that runs these sample batches in the least time."""
     tokens, targets = np.sum([size for batch in batches for size in batch], axis=0)
@@ -78,9 +66,6 @@ def best_shape(batches: Sequence[Sequence[Shape]], largest: Shape) -> Shape:
         # and each pass adds its gradients to the total.
         row = shape.tokens * (1 + shape.tokens / 3000) + 0.45 * shape.targets + 40
         return row * sum(len(assign(batch, shape)) for batch in batches)
-
-    def round_up(count: float, step: int) -> int:
-        return int(-(-count // step) * step)
 
     narrowest = round_up(largest.tokens, 32)
     candidates = (

@@ -1,6 +1,5 @@
 """GPT-2 checkpoints in Hugging Face's layout, with room made for the added tokens."""
 
-import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,26 +39,13 @@ class Pretrained(NamedTuple):
 
 def find(model: str) -> Pretrained:
     """The GPT-2 with this hub name or in this folder. Its weights are fetched, not yet read."""
-    config_file = weights.require_file(model, "config.json")
-    try:
-        published = json.loads(config_file.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{config_file}: not JSON ({error}); fetch the model again") from error
-    for option, value in STANDARD.items():
-        if published.get(option, value) != value:
-            raise UserError(
-                f"model={model} has {option}={published[option]}; name a GPT-2, which has {value}"
-            )
+    config_file, published = weights.read_config(model, "GPT-2", STANDARD)
     if tokenizer := weights.find_file(model, "tokenizer.json"):
         text_files = [tokenizer]
     else:
         text_files = [weights.require_file(model, name) for name in ("vocab.json", "merges.txt")]
     vocabulary = Vocabulary.load(*text_files)
-    if (last := min(vocabulary.marks.added) - 1) >= published["vocab_size"]:
-        raise UserError(
-            f"model={model}: the tokenizer has id {last} but the embedding table only "
-            f"{published['vocab_size']} rows; use the tokenizer that the model was trained with"
-        )
+    weights.require_rows(model, min(vocabulary.marks.added) - 1, published["vocab_size"])
     config = GPT2Config(
         vocab_size=vocabulary.size,
         layers=published["n_layer"],

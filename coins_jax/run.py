@@ -12,14 +12,13 @@ from jaxtyping import PyTree
 from coins_jax import gpt2
 from coins_jax.core import configs, stages
 from coins_jax.core.batching import map_in_batches
-from coins_jax.core.checkpoints import Checkpoints
-from coins_jax.core.errors import UserError
 from coins_jax.core.files import read_json
-from coins_jax.core.mesh import MeshShape, make_mesh, state_shardings
+from coins_jax.core.mesh import MeshShape, make_mesh
 from coins_jax.core.optimizers import Training
 from coins_jax.core.progress import progress
 from coins_jax.core.runtime import resolve_dtype
-from coins_jax.core.trainer import Hardware, Trainer
+from coins_jax.core.stages import HISTORY, TOKENIZER
+from coins_jax.core.trainer import Hardware, Trainer, best_params
 from coins_jax.data.splits import History
 from coins_jax.gpt2 import GPT2, GPT2Config
 from coins_jax.sequences import Sequencer
@@ -27,7 +26,6 @@ from coins_jax.settings import Settings
 from coins_jax.training import Item, language_task
 from coins_jax.vocabulary import Vocabulary
 
-TOKENIZER, HISTORY, TEST = "tokenizer.json", "history.json", "test.jsonl"
 Input = TypeVar("Input")
 Result = TypeVar("Result")
 
@@ -51,7 +49,7 @@ class Run:
     @classmethod
     def open(cls, workdir: Path, *, dtype: str | None = None, batch_size: int = 0) -> Self:
         """The run in `workdir`, on this machine's devices whichever it was trained on."""
-        stored = stages.read_run_config(workdir)
+        stored = stages.read_run_config(workdir, "coins")
         values = dict(configs.flatten(stored["settings"]))
         values |= {"dtype": dtype or values["dtype"], "decode_batch_size": batch_size}
         settings = dataclasses.replace(
@@ -69,16 +67,9 @@ class Run:
     def shapes(self) -> PyTree:
         return jax.eval_shape(lambda: gpt2.random_params(self.config, 0))
 
-    def require(self, stage: str) -> None:
-        if not stages.is_finished(self.workdir, stage):
-            raise UserError(f"{self.workdir}: stage {stage} has not finished; run `train` again")
-
     def params(self, stage: str, model: str) -> PyTree:
         """The parameters of `model` that did best on dev in `stage`."""
-        self.require(stage)
-        shapes = {model: self.shapes}
-        shardings = state_shardings(shapes, self.hardware.mesh)
-        return Checkpoints(self.workdir / stage / "best").restore(shapes, shardings)[model]
+        return best_params(self.workdir / stage, {model: self.shapes}, self.hardware)[model]
 
     def decoder(self, stage: str, model: str) -> GPT2:
         return gpt2.for_decoding(self.config, self.params(stage, model))
@@ -102,8 +93,8 @@ class Run:
             added_token_boost=self.settings.added_token_boost,
             seed=seed,
         )
-        trainer = Trainer(task, dict.fromkeys(task.dev, self.shapes), self.hardware)
-        return trainer.train(lambda: {name: initial(name) for name in task.dev}, folder)
+        trainer = Trainer(task, dict.fromkeys(train[0], self.shapes), self.hardware)
+        return trainer.train(lambda: {name: initial(name) for name in train[0]}, folder)
 
     def decode(
         self,

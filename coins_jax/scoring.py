@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from coins_jax.core import tables
 from coins_jax.core.errors import UserError
+from coins_jax.core.sentences import clean, split_sentences
 from coins_jax.core.tables import Line
 from coins_jax.data.masks import MASK
 from coins_jax.data.records import Story, Task
-from coins_jax.data.sentences import clean, split_sentences
 from coins_jax.data.stories import require_whole, with_task_gap
 from coins_jax.data.story_files import marked_layout, parse_lines, parse_stories, story_files
 from coins_jax.metrics import score

@@ -1,18 +1,16 @@
 """The types of COINS's settings. Their values are in configs/coins.py."""
 
 import dataclasses
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from coins_jax.core.configs import Amount, Count, Dtype, Range, Share, flatten
+from coins_jax.core.configs import Amount, Count, Dtype, Range, Share
 from coins_jax.core.mesh import MeshShape
 from coins_jax.core.optimizers import Training
 from coins_jax.data.records import RuleForm, Task
 from coins_jax.layouts import Limits
 
 DATA_PATHS = ("train", "dev", "test", "glucose", "rules")
-# These count by their content, not their name.
-_INPUTS = ("model", "init_from", "data.sample", *(f"data.{name}" for name in DATA_PATHS))
-_MACHINE = ("mesh.data", "mesh.fsdp", "rows_per_device", "decode_batch_size", "checkpoint_minutes")
+INPUTS = ("model", "init_from", "data.sample", *(f"data.{name}" for name in DATA_PATHS))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,8 +54,3 @@ class Settings:
     @property
     def annotator_beam(self) -> int:
         return self.silver_beam or self.limits.beam
-
-    def identity(self) -> dict[str, Any]:
-        """The settings that results depend on."""
-        values = flatten(dataclasses.asdict(self))
-        return {key: value for key, value in values if key not in _INPUTS + _MACHINE}

@@ -1,9 +1,11 @@
 """Language-model training on prompts and targets, as a task for the shared trainer."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -78,6 +80,18 @@ def language_task(
         return packing.best_shape(batches, largest)
 
     shapes = {name: shape(name) for name in train[0]}
+    dev_rows = {
+        name: pack_for_scoring([example for item in dev for example in item[name]], config)
+        for name in shapes
+    }
+    row_loss = jax.jit(functools.partial(LanguageLoss(config), keys=None))
+
+    def dev_losses(params: PyTree, hardware: trainer.Hardware) -> dict[str, float]:
+        return {
+            name: float(trainer.map_rows(row_loss, params[name], rows, hardware).sum())
+            for name, rows in dev_rows.items()
+        }
+
     return trainer.Task(
         loss=LanguageLoss(config),
         optimizer=optax.chain(
@@ -89,10 +103,8 @@ def language_task(
             for name, shape in shapes.items()
         },
         max_rows=training.batch_size * max(len(part) for item in train for part in item.values()),
-        dev={
-            name: pack_for_scoring([example for item in dev for example in item[name]], config)
-            for name in shapes
-        },
+        steps_per_epoch=steps_per_epoch,
+        dev=dev_losses,
         dev_every=steps_per_epoch,
         seed=seed,
     )

@@ -1,9 +1,10 @@
 """Which items go together: shuffled by step for training, by size and resumably for inference."""
 
 import functools
+import itertools
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,7 +12,7 @@ import numpy as np
 from jaxtyping import Int
 from tqdm import tqdm
 
-from coins_jax.core.files import read_json_lines, to_line
+from coins_jax.core.files import hash_texts, read_json_lines, to_line
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -35,6 +36,35 @@ def bucket(size: int, smallest: int, factor: int = 2) -> int:
     return smallest
 
 
+def round_up(count: float, step: int) -> int:
+    return int(-(-count // step) * step)
+
+
+def assign(sizes: Sequence[tuple[int, ...]], shape: tuple[int, ...]) -> list[list[int]]:
+    """The examples of each row of `shape`: longest first, each into the first row with room."""
+    rows: list[list[int]] = []
+    room = np.tile(shape, (len(sizes), 1))
+    for index in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
+        row = (room[: len(rows) + 1] >= sizes[index]).all(1).argmax()
+        room[row] -= sizes[index]
+        if row == len(rows):
+            rows.append([])
+        rows[row].append(index)
+    return rows
+
+
+def windows(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    """Consecutive lists of `size` items, for work on a stream in bounded memory."""
+    stream = iter(items)
+    return iter(lambda: list(itertools.islice(stream, size)), [])
+
+
+def draw(items: Sequence[Item], keys: Sequence[str], count: int, seed: int) -> list[Item]:
+    """The items of `count` keys, chosen by content so that their order does not matter."""
+    drawn = set(sorted(set(keys), key=lambda key: hash_texts([str(seed), key]))[:count])
+    return [item for item, key in zip(items, keys, strict=True) if key in drawn]
+
+
 def map_in_batches(
     work: Callable[[Sequence[Item], int], Sequence[Result]],
     items: Sequence[Item],
@@ -50,9 +80,8 @@ def map_in_batches(
     """
     results: dict[int, Result] = {}
     if journal and journal.exists():
-        os.truncate(
-            journal, journal.read_bytes().rfind(b"\n") + 1
-        )  # A kill can tear the last line.
+        # A kill can tear the last line.
+        os.truncate(journal, journal.read_bytes().rfind(b"\n") + 1)
         results = {index: result for batch in read_json_lines(journal) for index, result in batch}
         bar.n = bar.initial = bar.last_print_n = len(results)
     waiting = sorted(sorted(set(range(len(items))) - set(results)), key=lambda at: size(items[at]))

@@ -5,13 +5,15 @@ import difflib
 import math
 import runpy
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from coins_jax.core.errors import UserError
 
 Settings = TypeVar("Settings")
+
+_MACHINE = ("mesh.data", "mesh.fsdp", "rows_per_device", "decode_batch_size", "checkpoint_minutes")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +45,12 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield prefix + key, value
 
 
+def identity(settings: Any, inputs: Collection[str]) -> dict[str, Any]:
+    """The settings that results depend on. `inputs` count by their content, not their name."""
+    values = flatten(dataclasses.asdict(settings))
+    return {key: value for key, value in values if key not in inputs and key not in _MACHINE}
+
+
 def read_config(spec: str, shipped: Path) -> dict[str, Any]:
     """The values of `FILE[:PRESET]` by dotted key. FILE may also name a config in `shipped`."""
     name, _, preset = spec.partition(":")
@@ -69,7 +77,7 @@ def build(cls: type[Settings], values: Mapping[str, Any]) -> Settings:
         if key not in values:
             raise UserError(f"the config lacks the key {key}; start from a shipped config")
         used.append(key)
-        return _checked(kind, key, values[key])
+        return checked(kind, key, values[key])
 
     settings = make(cls, "")
     for key in sorted(values.keys() - used):
@@ -79,7 +87,7 @@ def build(cls: type[Settings], values: Mapping[str, Any]) -> Settings:
     return settings
 
 
-def _checked(kind: Any, key: str, value: Any) -> Any:
+def checked(kind: Any, key: str, value: Any) -> Any:
     text, origin, options = str(value), typing.get_origin(kind), typing.get_args(kind)
     if kind is str:
         return text

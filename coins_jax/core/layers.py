@@ -2,6 +2,8 @@
 
 import functools
 import math
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,9 @@ from jaxtyping import Array, Bool, Float, Key, UInt32
 
 # Finite, so that a query with no key to attend to gives no NaN.
 MASKED = -1e30
+
+Config = TypeVar("Config")
+Module = TypeVar("Module", bound=nnx.Module)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -65,15 +70,17 @@ class Dropout:
     """
 
     def __init__(self, rate: float = 0.0, keys: Key[Array, " rows"] | None = None):
-        self.rate = rate
+        self.rate, self.calls = rate, 0
         self.seeds = None if keys is None or not rate else jax.vmap(jax.random.bits)(keys)
 
     def __call__(self, x: Float[Array, "rows *rest"]) -> Float[Array, "rows *rest"]:
         if self.seeds is None:
             return x
-        self.seeds = _scramble(self.seeds + 1)
+        # Counted, not chained: LLVM takes exponential time over a long chain of hashes.
+        self.calls += 1
+        seeds = _scramble(self.seeds + self.calls)
         index = jnp.arange(math.prod(x.shape[1:]), dtype=jnp.uint32).reshape(x.shape[1:])
-        bits = _scramble(_scramble(index) + self.seeds.reshape(-1, *[1] * index.ndim))
+        bits = _scramble(_scramble(index) + seeds.reshape(-1, *[1] * index.ndim))
         return jnp.where(bits >= jnp.uint32(self.rate * 2**32), x / (1 - self.rate), 0)
 
 
@@ -114,6 +121,29 @@ class Linear(nnx.Module):
         kernel = self.kernel[...].astype(self.dtype)
         self.transposed = _streams_weights(self.dtype)
         self.kernel = nnx.Param(kernel.T if self.transposed else kernel)
+
+
+def layer_norm(width: int, epsilon: float, rngs: nnx.Rngs) -> nnx.LayerNorm:
+    return nnx.LayerNorm(width, epsilon=epsilon, use_fast_variance=False, rngs=rngs)
+
+
+def random_params(
+    model: Callable[[Config, nnx.Rngs], nnx.Module], config: Config, seed: int
+) -> dict[str, Any]:
+    """A new model's parameters, as the nested dictionary that trainers and checkpoints keep."""
+
+    def create(key: Key[Array, ""]) -> dict[str, Any]:
+        return nnx.to_pure_dict(nnx.state(model(config, nnx.Rngs(key))))
+
+    return jax.jit(create)(jax.random.key(seed))
+
+
+def bind(
+    model: Callable[[Config, nnx.Rngs], Module], config: Config, params: dict[str, Any]
+) -> Module:
+    """The model that holds `params`."""
+    graph, _ = nnx.split(nnx.eval_shape(lambda: model(config, nnx.Rngs(0))))
+    return nnx.merge(graph, params)
 
 
 def attention(

@@ -44,6 +44,10 @@ def state_shardings(tree: PyTree, mesh: Mesh) -> PyTree:
     return jax.tree.map(sharding, tree)
 
 
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
+
+
 def row_sharding(mesh: Mesh, axis: int = 0) -> NamedSharding:
     """Rows, along `axis`, spread over all devices."""
     return NamedSharding(mesh, PartitionSpec(*[None] * axis, AXES))

@@ -4,8 +4,9 @@ import dataclasses
 from typing import Annotated
 
 import jax
+import jax.numpy as jnp
 import optax
-from jaxtyping import PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
 from coins_jax.core.configs import Amount, Positive, Range
 
@@ -24,10 +25,42 @@ def _decays(params: PyTree) -> PyTree:
     return jax.tree.map_with_path(lambda path, _: path[-1].key not in ("bias", "scale"), params)
 
 
-def adam(training: Training, steps: int) -> optax.GradientTransformation:
-    """Adam with decoupled weight decay, a clipped global norm and a rate that falls to zero."""
-    rate = optax.linear_schedule(training.learning_rate, 0.0, steps)
+def _descend(training: Training, steps: int, warmup: float) -> list[optax.GradientTransformation]:
+    """Decoupled weight decay, and a rate that falls to zero but for a rise over `warmup` of it."""
+
+    def rate(step: ArrayLike) -> Array:
+        done = step / steps
+        return training.learning_rate * jnp.where(done < warmup, done / (warmup or 1), 1 - done)
+
+    return [
+        optax.add_decayed_weights(training.weight_decay, _decays),
+        optax.scale_by_learning_rate(rate),
+    ]
+
+
+def adam(training: Training, steps: int, warmup: float = 0) -> optax.GradientTransformation:
+    """AdamW, with the global norm of the gradient clipped."""
     return optax.chain(
         optax.clip_by_global_norm(training.clip_norm),
-        optax.adamw(rate, weight_decay=training.weight_decay, mask=_decays),
+        optax.chain(optax.scale_by_adam(), *_descend(training, steps, warmup)),
+    )
+
+
+def bert_adam(training: Training, steps: int, warmup: float) -> optax.GradientTransformation:
+    """BERT's first PyTorch optimiser: no bias correction, and each tensor is clipped alone."""
+
+    def clip(gradient: Array) -> Array:
+        return gradient * jnp.minimum(1, training.clip_norm / (jnp.linalg.norm(gradient) + 1e-6))
+
+    def start(params: PyTree) -> tuple[PyTree, PyTree]:
+        return optax.tree.zeros_like(params), optax.tree.zeros_like(params)
+
+    def update(gradients: PyTree, moments: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
+        clipped = jax.tree.map(clip, gradients)
+        mean = optax.tree.update_moment(clipped, moments[0], 0.9, 1)
+        square = optax.tree.update_moment(clipped, moments[1], 0.999, 2)
+        return jax.tree.map(lambda m, v: m / (jnp.sqrt(v) + 1e-6), mean, square), (mean, square)
+
+    return optax.chain(
+        optax.GradientTransformation(start, update), *_descend(training, steps, warmup)
     )

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Mapping
 
 from tqdm import tqdm
 
@@ -22,3 +23,7 @@ def progress(name: str, total: int | None, unit: str, done: int = 0) -> tqdm:
     return tqdm(
         desc=name, total=total, initial=done, unit=unit, mininterval=seconds, smoothing=0.05
     )
+
+
+def counted(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items())

@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 CONFIG, RESULTS, PREDICTIONS = "config.json", "results.json", "predictions.jsonl"
+TOKENIZER, HISTORY, TEST = "tokenizer.json", "history.json", "test.jsonl"
 RECORD = "stage.json"
 
 
@@ -24,11 +25,12 @@ class Stage(NamedTuple):
     name: str
     # Fills the stage's folder, going on from whatever it finds there, and returns a summary.
     run: Callable[[Path], Mapping[str, Any]]
-    # Rough cost, in tokens run forward through the model.
+    # Rough cost, in tokens run forward through the model and in seconds of other work.
     tokens: float = 0
+    seconds: float = 0
 
 
-def read_run_config(workdir: Path) -> dict[str, Any]:
+def read_run_config(workdir: Path, system: str) -> dict[str, Any]:
     config = read_json(workdir / CONFIG) if (workdir / CONFIG).is_file() else {}
     if "format_version" not in config:
         raise UserError(f"{workdir} holds no run; name a workdir that `train` wrote")
@@ -37,6 +39,9 @@ def read_run_config(workdir: Path) -> dict[str, Any]:
             f"{workdir} has format version {config['format_version']}, and this release reads up "
             f"to {FORMAT_VERSION}; upgrade coins-jax"
         )
+    # COINS's workdirs need not name their system.
+    if (found := config.get("system", "coins")) != system:
+        raise UserError(f"{workdir} holds a run of {found}-jax; use that, or name another workdir")
     return config
 
 
@@ -47,6 +52,11 @@ def read_record(workdir: Path, stage: str) -> dict[str, Any]:
 
 def is_finished(workdir: Path, stage: str) -> bool:
     return "summary" in read_record(workdir, stage)
+
+
+def require_finished(workdir: Path, stage: str) -> None:
+    if not is_finished(workdir, stage):
+        raise UserError(f"{workdir}: stage {stage} has not finished; run `train` again")
 
 
 @contextlib.contextmanager
@@ -63,7 +73,8 @@ def claim(workdir: Path, config: Mapping[str, Any], outputs: Sequence[str]) -> I
         raise UserError(f"{workdir} is in use by a run; wait, or use another --workdir") from error
     with lock:
         if (workdir / CONFIG).exists():
-            _require_same(workdir, read_run_config(workdir)["identity"], config["identity"])
+            stored = read_run_config(workdir, config["system"])
+            _require_same(workdir, stored["identity"], config["identity"])
         else:
             write_json(workdir / CONFIG, {"format_version": FORMAT_VERSION, **config})
         yield

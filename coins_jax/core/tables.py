@@ -1,6 +1,7 @@
 """Text files as numbered lines, and tables as people and spreadsheets save them."""
 
 import collections
+import contextlib
 import csv
 import io
 import itertools
@@ -62,18 +63,38 @@ def data_files(path: str) -> list[Path]:
     return files
 
 
-def read_lines(path: Path) -> Iterator[Line]:
-    """Every line of a UTF-8 file, blank ones included. The path "-" is standard input."""
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[io.TextIOWrapper]:
     try:
         raw: Any = sys.stdin.buffer if str(path) == "-" else path.open("rb")
         # Bad bytes are let through as surrogates so that the message can name their line.
         with io.TextIOWrapper(raw, encoding="utf-8-sig", errors="surrogateescape") as stream:
-            for number, text in enumerate(stream, start=1):
-                if "\0" in text or (not text.isascii() and _NOT_UTF8.search(text)):
-                    raise UserError(f"{path}:{number}: not UTF-8 text; save the file as UTF-8")
-                yield Line(path, number, text.removesuffix("\n"))
+            yield stream
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}; name a file that can be read") from error
+
+
+def _checked(path: Path, number: int, text: str) -> Line:
+    if ("\0" in text or not text.isascii()) and (bad := _NOT_UTF8.search(text)):
+        number += text.count("\n", 0, bad.start())
+        raise UserError(f"{path}:{number}: not UTF-8 text; save the file as UTF-8")
+    return Line(path, number, text.removesuffix("\n"))
+
+
+def read_lines(path: Path) -> Iterator[Line]:
+    """Every line of a UTF-8 file, blank ones included. The path "-" is standard input."""
+    with _opened(path) as stream:
+        for number, text in enumerate(stream, start=1):
+            yield _checked(path, number, text)
+
+
+def read_blocks(path: Path, size: int) -> Iterator[Line]:
+    """As `read_lines`, but whole lines of about `size` characters at once."""
+    number = 1
+    with _opened(path) as stream:
+        while text := stream.read(size) + stream.readline():
+            yield _checked(path, number, text)
+            number += text.count("\n")
 
 
 def peek(lines: Iterable[Line]) -> tuple[list[Line], Iterator[Line]]:
@@ -107,7 +128,7 @@ def split_cells(text: str, delimiter: str) -> list[str]:
 def find_header(head: Iterable[Line], known: Callable[[Collection[str]], bool]) -> Header | None:
     """The first line whose column names are `known`, under whichever delimiter makes them so."""
     for line, delimiter in itertools.product(head, DELIMITERS):
-        columns = _column_names(split_cells(line.text, delimiter))
+        columns = column_names(split_cells(line.text, delimiter))
         if known(columns):
             for name, count in collections.Counter(columns).items():
                 if name and count > 1:
@@ -154,8 +175,12 @@ def read_table(lines: Iterable[Line], header: Header) -> Iterator[tuple[Line, di
             yield line, dict(zip(header.columns, cells, strict=False))
 
 
-def _column_names(cells: Iterable[str]) -> tuple[str, ...]:
+def column_names(cells: Iterable[str]) -> tuple[str, ...]:
     return tuple("".join(filter(str.isalnum, cell.lower())) for cell in cells)
+
+
+def mostly(facts: Iterable[bool]) -> bool:
+    return sum(1 if fact else -1 for fact in facts) > 0
 
 
 def trimmed(cells: list[str]) -> list[str]:

@@ -23,15 +23,16 @@ from tensorboardX import SummaryWriter
 
 from coins_jax.core.checkpoints import Checkpoints
 from coins_jax.core.errors import UserError
-from coins_jax.core.mesh import row_sharding, state_shardings
+from coins_jax.core.mesh import replicated, row_sharding, state_shardings
 from coins_jax.core.progress import progress
+from coins_jax.core.stages import require_finished
 
 logger = logging.getLogger(__name__)
 
-# (one model's parameters, rows, a dropout key for each row or None) -> each row's loss.
+# (one model's parameters, rows, a dropout key for each row, *constants) -> each row's loss.
 # Rows carry weights that already hold the whole batch's denominator, so passes simply add up, and
 # a row of zeros must add nothing.
-Loss = Callable[[PyTree, PyTree, Key[Array, " rows"] | None], Float[Array, " rows"]]
+Loss = Callable[..., Float[Array, " rows"]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,9 +43,16 @@ class Task:
     # For each model: NumPy arrays with a leading axis of at most `max_rows` rows.
     batch: Callable[[int], Mapping[str, PyTree]]
     max_rows: int
-    dev: Mapping[str, PyTree]
+    steps_per_epoch: int
+    # Each model's `measure` on dev data. The parameters with the lowest sum are the best.
+    dev: Callable[[dict[str, PyTree], "Hardware"], Mapping[str, float]]
     dev_every: int
     seed: int
+    measure: str = "loss"
+    # Arrays that the loss reads and that are not trained.
+    constants: tuple[PyTree, ...] = ()
+    # Rows that keep a CPU busy. The fewer, the less of a step's last pass is padding.
+    cpu_rows: int = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,15 +92,16 @@ def _into_passes(rows: PyTree, per_pass: int, max_rows: int) -> Passes:
     return Passes(jax.tree.map(fold, rows), np.array(math.ceil(_row_count(rows) / per_pass)))
 
 
-def _rows_per_pass(hardware: Hardware, usual_rows: int) -> int:
+def _rows_per_pass(hardware: Hardware, usual_rows: int, cpu_rows: int) -> int:
     devices = hardware.mesh.size
-    # One row keeps a CPU busy, and then no pass is part padding.
-    fitting = 1 if jax.default_backend() == "cpu" else min(16, math.ceil(usual_rows / devices))
+    fitting = min(
+        cpu_rows if jax.default_backend() == "cpu" else 16, math.ceil(usual_rows / devices)
+    )
     return devices * (hardware.rows_per_device or max(1, fitting))
 
 
 def _accumulate(
-    loss: Loss, params: PyTree, passes: Passes, key: Key[Array, ""]
+    loss: Loss, params: PyTree, passes: Passes, key: Key[Array, ""], constants: tuple[PyTree, ...]
 ) -> tuple[Float[Array, ""], PyTree]:
     per_pass = jax.tree.leaves(passes.rows)[0].shape[1]
 
@@ -100,7 +109,9 @@ def _accumulate(
         rows = jax.tree.map(lambda array: array[index], passes.rows)
         numbers = index * per_pass + jnp.arange(per_pass)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
-        addition = jax.value_and_grad(lambda params: loss(params, rows, keys).sum())(params)
+        addition = jax.value_and_grad(lambda params: loss(params, rows, keys, *constants).sum())(
+            params
+        )
         return jax.tree.map(jnp.add, total, addition)
 
     nothing = jnp.float32(0), jax.tree.map(jnp.zeros_like, params)
@@ -114,24 +125,30 @@ class Trainer:
         self.shardings = state_shardings(self.shapes, hardware.mesh)
         sample = [task.batch(step) for step in range(min(task.steps, 16))]
         self.per_pass = {
-            name: _rows_per_pass(hardware, max(_row_count(batch[name]) for batch in sample))
+            name: _rows_per_pass(
+                hardware, max(_row_count(batch[name]) for batch in sample), task.cpu_rows
+            )
             for name in shapes
         }
         self.step = jax.jit(self._step, donate_argnums=0, out_shardings=(self.shardings, None))
-        self._dev_loss = jax.jit(lambda params, rows: task.loss(params, rows, None))
+        self.constants = jax.device_put(task.constants, replicated(hardware.mesh))
 
     def _initial_state(self, params: dict[str, PyTree]) -> State:
         optimizer = {name: self.task.optimizer.init(model) for name, model in params.items()}
         return State(jnp.int32(0), params, optimizer)
 
     def _step(
-        self, state: State, batch: dict[str, Passes], seed: Int[Array, ""]
+        self,
+        state: State,
+        batch: dict[str, Passes],
+        seed: Int[Array, ""],
+        constants: tuple[PyTree, ...],
     ) -> tuple[State, dict[str, Float[Array, ""]]]:
         keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), state.step), len(batch))
         params, optimizer, losses = {}, {}, {}
         for (name, passes), key in zip(batch.items(), keys, strict=True):
             model = state.params[name]
-            losses[name], gradients = _accumulate(self.task.loss, model, passes, key)
+            losses[name], gradients = _accumulate(self.task.loss, model, passes, key, constants)
             updates, optimizer[name] = self.task.optimizer.update(
                 gradients, state.optimizer[name], model
             )
@@ -152,14 +169,15 @@ class Trainer:
         return batch
 
     def advance(self, state: State, step: int) -> tuple[State, dict[str, Float[Array, ""]]]:
-        return self.step(state, self.batch(step), self.task.seed)
+        return self.step(state, self.batch(step), self.task.seed, self.constants)
 
     def train(self, initial: Callable[[], dict[str, PyTree]], folder: Path) -> dict[str, Any]:
         """Trains to the last step, from the latest checkpoint in `folder` or from `initial`."""
         task, latest, best = self.task, Checkpoints(folder / "latest"), Checkpoints(folder / "best")
         first = latest.step or 0
         state = latest.restore(self.shapes, self.shardings) if first else self.start(initial())
-        best_loss = math.inf if best.step is None else best.notes()["dev_loss"]
+        note, best_step = f"dev_{task.measure}", best.step or 0
+        lowest = best.notes()[note] if best_step else math.inf
         saved_at = time.monotonic()
         unread: list[tuple[int, dict[str, Array]]] = []
 
@@ -168,12 +186,12 @@ class Trainer:
             progress(folder.name, task.steps, "step", done=first) as bar,
         ):
 
-            def log(split: str, step: int, losses: Mapping[str, Array | float]) -> float:
-                for name, value in losses.items():
-                    writer.add_scalar(f"{split}/{name}_loss", float(value), step)
-                if not math.isfinite(total := sum(map(float, losses.values()))):
+            def log(split: str, measure: str, step: int, values: Mapping[str, Any]) -> float:
+                for name, value in values.items():
+                    writer.add_scalar(f"{split}/{name}_{measure}", float(value), step)
+                if not math.isfinite(total := sum(map(float, values.values()))):
                     raise UserError(
-                        f"{folder.name}: the {split} loss is {total} at step {step}; "
+                        f"{folder.name}: the {split} {measure} is {total} at step {step}; "
                         "lower the learning rate and train in a new workdir"
                     )
                 return total
@@ -183,26 +201,31 @@ class Trainer:
                 unread.append((step, losses))
                 scoring = step % task.dev_every == 0 or step == task.steps
                 overdue = time.monotonic() - saved_at > 60 * self.hardware.checkpoint_minutes
+                saving = overdue or step % task.steps_per_epoch == 0
                 # Losses are read a step late, so that the device has work while the host waits.
-                while len(unread) > (0 if scoring or overdue else 1):
-                    bar.set_postfix(loss=f"{log('train', *unread.pop(0)):.3f}", refresh=False)
+                while len(unread) > (0 if scoring or saving else 1):
+                    loss = log("train", "loss", *unread.pop(0))
+                    bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
                     bar.update()
                 if scoring:
-                    dev_loss = log("dev", step, self.dev_losses(state.params))
-                    logger.info("%s: dev loss %.3f at step %d", folder.name, dev_loss, step)
-                    if dev_loss < best_loss:
-                        best.save(step, state.params, dev_loss=dev_loss)
-                        best_loss = dev_loss
-                if scoring or overdue:
+                    value = log("dev", task.measure, step, task.dev(state.params, self.hardware))
+                    logger.info(
+                        "%s: dev %s %.3f at step %d", folder.name, task.measure, value, step
+                    )
+                    # A continued run may repeat steps that the best checkpoint has already beaten.
+                    if value < lowest and step > best_step:
+                        best.save(step, state.params, **{note: value})
+                        lowest, best_step = value, step
+                if saving:
                     latest.save(step, state)
                     saved_at = time.monotonic()
-        return {"steps": task.steps, "best_step": best.step, "dev_loss": best_loss}
+        return {"steps": task.steps, "best_step": best_step, note: lowest}
 
-    def dev_losses(self, params: dict[str, PyTree]) -> dict[str, float]:
-        return {
-            name: float(map_rows(self._dev_loss, params[name], rows, self.hardware).sum())
-            for name, rows in self.task.dev.items()
-        }
+
+def best_params(folder: Path, shapes: PyTree, hardware: Hardware) -> PyTree:
+    """The part that `shapes` names of what did best on dev, in the stage that filled `folder`."""
+    require_finished(folder.parent, folder.name)
+    return Checkpoints(folder / "best").restore(shapes, state_shardings(shapes, hardware.mesh))
 
 
 def map_rows(
@@ -210,10 +233,11 @@ def map_rows(
     params: PyTree,
     rows: PyTree,
     hardware: Hardware,
+    cpu_rows: int = 1,
 ) -> Float[np.ndarray, "rows ..."]:
     """A jitted function of parameters and rows, over any number of rows, a pass at a time."""
     count, sharding = _row_count(rows), row_sharding(hardware.mesh)
-    passes = _into_passes(rows, _rows_per_pass(hardware, count), count)
+    passes = _into_passes(rows, _rows_per_pass(hardware, count, cpu_rows), count)
     parts = (jax.tree.map(operator.itemgetter(index), passes.rows) for index in range(passes.used))
     outputs = [np.asarray(function(params, jax.device_put(part, sharding))) for part in parts]
     return np.concatenate(outputs)[:count]

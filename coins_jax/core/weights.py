@@ -1,7 +1,9 @@
 """Files of a pretrained model, from the Hugging Face hub or a folder."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -37,6 +39,33 @@ def require_file(model: str, name: str) -> Path:
     if path := find_file(model, name):
         return path
     raise UserError(f"model={model} has no {name}; name a model saved by `save_pretrained`")
+
+
+def read_config(
+    model: str, family: str, standard: Mapping[str, Any]
+) -> tuple[Path, dict[str, Any]]:
+    """The model's config.json and its content, whose options must have their `standard` value."""
+    path = require_file(model, "config.json")
+    try:
+        published = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path}: not JSON ({error}); fetch the model again") from error
+    for option, value in standard.items():
+        if published.get(option, value) != value:
+            raise UserError(
+                f"model={model} has {option}={published[option]}; "
+                f"name a {family}, which has {value}"
+            )
+    return path, published
+
+
+def require_rows(model: str, last_id: int, rows: int) -> None:
+    # On the device, an id past the table would be clamped without a word.
+    if last_id >= rows:
+        raise UserError(
+            f"model={model}: the tokenizer has id {last_id} but the embedding table only {rows} "
+            "rows; use the tokenizer that the model was trained with"
+        )
 
 
 def weight_files(model: str) -> list[Path]:

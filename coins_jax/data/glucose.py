@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 from coins_jax.core import tables
 from coins_jax.core.errors import UserError
+from coins_jax.core.sentences import Break, clean, split_into, split_sentences
 from coins_jax.core.tables import Line, Path
 from coins_jax.data.records import Annotation, RuleForm, Story
-from coins_jax.data.sentences import Break, clean, split_into, split_sentences
 
 CONNECTIVE = re.compile(r">(?:Causes/Enables|Motivates|Enables|Causes|Results in)>")
 

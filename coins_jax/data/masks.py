@@ -3,7 +3,7 @@
 import re
 
 from coins_jax.core.errors import UserError
-from coins_jax.data.sentences import Break, clean, ends_sentence, split_into, split_sentences
+from coins_jax.core.sentences import Break, clean, ends_sentence, split_into, split_sentences
 
 MASK = re.compile(r"\[\s*mask(?![a-z])([^\[\]]*\]?)\.?", re.I)
 LONGEST_GAP = 100

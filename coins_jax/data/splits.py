@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from coins_jax.core.batching import draw
 from coins_jax.core.errors import UserError
 from coins_jax.core.files import hash_texts
 from coins_jax.data.glucose import read_annotations
@@ -90,10 +91,7 @@ def _without(records: list[Record], fingerprints: Collection[str]) -> list[Recor
 
 
 def _draw(records: list[Record], count: int, seed: int) -> list[Record]:
-    """The records of `count` stories, chosen by content so that their order does not matter."""
-    keys = list(map(fingerprint, records))
-    drawn = set(sorted(set(keys), key=lambda key: hash_texts([str(seed), key]))[:count])
-    return [record for record, key in zip(records, keys, strict=True) if key in drawn]
+    return draw(records, list(map(fingerprint, records)), count, seed)
 
 
 def _fingerprints(*groups: Records) -> set[str]:

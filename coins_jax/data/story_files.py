@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from coins_jax.core import tables
 from coins_jax.core.errors import UserError
-from coins_jax.core.tables import Header, Line, Path
+from coins_jax.core.sentences import clean, detokenize, ends_sentence, split_sentences
+from coins_jax.core.tables import Header, Line, Path, mostly
 from coins_jax.data.masks import MASK, parse_masked
 from coins_jax.data.records import Story, Task
-from coins_jax.data.sentences import clean, detokenize, ends_sentence, split_sentences
 
 # The task is that of the prompts being read, or None when whole stories are.
 Parser = Callable[[Iterable[Line], Task | None], Iterator[Story]]
@@ -68,10 +68,10 @@ def marked_layout(head: Sequence[Line]) -> Parser | None:
         rows = [tables.split_cells(line.text, delimiter) for line in head]
         # Prose has commas too, but not after full stops.
         is_row = [
-            len(row) > 1 and (delimiter == "\t" or _mostly(map(ends_sentence, row[:-1])))
+            len(row) > 1 and (delimiter == "\t" or mostly(map(ends_sentence, row[:-1])))
             for row in rows
         ]
-        if _mostly(is_row):
+        if mostly(is_row):
             _check_sentence_columns(head[0], rows)
             return functools.partial(_from_rows, delimiter)
     return None
@@ -208,12 +208,8 @@ def _check_sentence_columns(first: Line, rows: list[list[str]]) -> None:
     parts = {f"column {number}": cells for number, cells in enumerate(columns, start=1)}
     for part, cells in {"this row": rows[0], **parts}.items():
         others = [not ends_sentence(c) or len(split_sentences(c)) > 1 for c in cells if c.strip()]
-        if _mostly(others):
+        if mostly(others):
             raise UserError(
                 f"{first.where}: {part} does not hold a sentence in each cell; if these are "
                 "stories, add a header that names the columns sentence1, sentence2, ..."
             )
-
-
-def _mostly(facts: Iterable[bool]) -> bool:
-    return sum(1 if fact else -1 for fact in facts) > 0

@@ -10,9 +10,9 @@ from jaxtyping import PyTree
 
 from coins_jax import costs, layouts
 from coins_jax.core.batching import bucket
+from coins_jax.core.sentences import split_into
 from coins_jax.core.stages import Stage
 from coins_jax.data.records import Story
-from coins_jax.data.sentences import split_into
 from coins_jax.data.splits import Corpus
 from coins_jax.gpt2 import GPT2
 from coins_jax.layouts import PAD, Tokens

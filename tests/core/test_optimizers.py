@@ -2,8 +2,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
-from coins_jax.core.optimizers import Training, adam
+from coins_jax.core.optimizers import Training, adam, bert_adam
 
 TRAINING = Training(epochs=1, batch_size=1, learning_rate=0.1, weight_decay=0.1, clip_norm=1)
 
@@ -26,3 +27,39 @@ def test_gradients_are_clipped_by_their_global_norm():
     _, state = optimizer.update(gradients, optimizer.init(gradients), gradients)
     first_moment = optax.tree.get(state, "mu")
     np.testing.assert_allclose([first_moment[name] / 0.1 for name in "ab"], [[0.6], [0.8]], 1e-6)
+
+
+def test_only_bert_adam_clips_each_tensor_alone():
+    gradients = {"a": jnp.array([3.0]), "b": jnp.array([4.0])}
+    optimizer = bert_adam(TRAINING, steps=10, warmup=0.1)
+    _, ((first_moment, _), *_) = optimizer.update(gradients, optimizer.init(gradients), gradients)
+    np.testing.assert_allclose([first_moment[name] / 0.1 for name in "ab"], [[1], [1]], 1e-5)
+
+
+@pytest.mark.parametrize("make", [adam, bert_adam])
+def test_twenty_steps_with_warm_up_match_numpy(make):
+    rng, steps = np.random.default_rng(0), 20
+    want = {"kernel": rng.normal(size=(3, 4)), "bias": rng.normal(size=4)}
+    got = jax.tree.map(jnp.float32, want)
+    m, v = ({name: 0 for name in want} for _ in "mv")
+    optimizer = make(TRAINING, steps, warmup=0.1)
+    state, update = optimizer.init(got), jax.jit(optimizer.update)
+    for k in range(steps):
+        # Some are large enough to be clipped, and some so small that epsilon shows.
+        g = {n: rng.normal(size=a.shape) * 10 ** rng.uniform(-5, 1) for n, a in want.items()}
+        updates, state = update(jax.tree.map(jnp.float32, g), state, got)
+        got = optax.apply_updates(got, updates)
+
+        x, whole = k / steps, np.sqrt(sum((each**2).sum() for each in g.values()))
+        for name in want:
+            size = np.sqrt((g[name] ** 2).sum()) + 1e-6 if make is bert_adam else whole
+            m[name] = 0.9 * m[name] + 0.1 * g[name] * min(1, 1 / size)
+            v[name] = 0.999 * v[name] + 0.001 * (g[name] * min(1, 1 / size)) ** 2
+            if make is bert_adam:
+                change = m[name] / (np.sqrt(v[name]) + 1e-6)
+            else:
+                root = np.sqrt(v[name] / (1 - 0.999 ** (k + 1)))
+                change = m[name] / (1 - 0.9 ** (k + 1)) / (root + 1e-8)
+            change += 0.1 * want[name] * (name == "kernel")
+            want[name] = want[name] - 0.1 * (x / 0.1 if x < 0.1 else 1 - x) * change
+            np.testing.assert_allclose(got[name], want[name], atol=2e-5)

@@ -151,14 +151,13 @@ def test_an_interrupted_run_ends_bitwise_equal(tmp_path):
 
 
 def test_the_best_checkpoint_goes_by_dev_loss(tmp_path):
-    trainer = make_trainer(dataclasses.replace(make_task(), dev_every=2))
     scripted, seen = iter([3.0, 1.0, 2.0]), []
 
-    def dev_losses(params):
+    def dev_losses(params, hardware):
         seen.append(jax.tree.map(np.array, params))
         return {"model": next(scripted)}
 
-    trainer.dev_losses = dev_losses
+    trainer = make_trainer(dataclasses.replace(make_task(), dev=dev_losses, dev_every=2))
     summary = trainer.train(lambda: {"model": PARAMS}, tmp_path)
     assert summary == {"steps": 6, "best_step": 4, "dev_loss": 1.0}
     best = Checkpoints(tmp_path / "best").restore(trainer.shapes.params, trainer.shardings.params)

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coins_jax.core.errors import UserError
+from coins_jax.core.sentences import clean
 from coins_jax.data.records import Story
-from coins_jax.data.sentences import clean
 from coins_jax.data.stories import read_prompts, read_stories, story_to_json, with_task_gap
 
 FIVE = ("Ann baked.", "It rose, slowly.", 'Bo said "Yum."', "Mr. Oke came.", "All ate.")

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coins_jax.data.sentences import Break, clean, detokenize, split_into, split_sentences
+from coins_jax.core.sentences import Break, clean, detokenize, split_into, split_sentences
 
 WORDS = ["Ann", "ran", "She", "I", "Mr.", "off.", "off,", '"No!"', '"', ".", "3.50", " ", "\t"]
 TEXTS = st.lists(st.sampled_from(WORDS)).map(" ".join) | st.text()

@@ -1,0 +1,93 @@
+"""A whole run of `train`: claims the workdir, runs the stages not yet done, writes the results."""
+
+import dataclasses
+import importlib.metadata
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from coins_jax.core import files, runtime, stages
+from coins_jax.core.errors import UserError
+from coins_jax.core.progress import counted
+from coins_jax.core.stages import RESULTS, Stage
+
+logger = logging.getLogger(__name__)
+
+LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "numpy")
+
+
+@dataclasses.dataclass(frozen=True)
+class Pipeline:
+    # The last stage's summary is the head of results.json.
+    stages: Sequence[Stage]
+    # For config.json, with the `system` and the `identity` that a continued run must share.
+    config: Mapping[str, Any]
+    # The text of each file beside the stages' folders.
+    texts: Mapping[str, Callable[[], str]]
+    # For results.json: what was run, and on which data.
+    run: Mapping[str, Any]
+    data: Mapping[str, Any]
+    # The folders of the code that results depend on.
+    packages: Sequence[Path]
+    # The parameters that a token passes through, for the time estimate.
+    weights: int
+
+    def execute(self, workdir: Path, *, redo: str | None, reuse: bool) -> dict[str, Any]:
+        """Runs or continues the stages in `workdir`, and returns what results.json holds."""
+        names = [stage.name for stage in self.stages]
+        if redo and redo not in names:
+            raise UserError(f"--redo={redo}: no such stage; use one of {', '.join(names)}")
+        code = files.hash_files(
+            path for root in self.packages for path in sorted(root.rglob("*.py"))
+        )
+        with stages.claim(workdir, self.config, [*self.texts, *names]):
+            pending = stages.plan(workdir, self.stages, code, redo=redo, reuse=reuse)
+            self._announce(workdir, pending)
+            for name, text in self.texts.items() if pending else ():
+                with files.replacing(workdir / name) as file:
+                    file.write(text())
+            for stage in pending:
+                stages.run(workdir, stage, code)
+            if pending or not (workdir / RESULTS).exists():
+                files.write_json(workdir / RESULTS, self._results(workdir, code))
+        return files.read_json(workdir / RESULTS)
+
+    def _announce(self, workdir: Path, pending: Sequence[Stage]) -> None:
+        if self.data["bundled_sample"]:
+            logger.info(
+                "No data named: using the bundled sample, which is small and model-written. "
+                "Its scores say nothing about real data."
+            )
+        sizes = {name: split["size"] for name, split in self.data["splits"].items()}
+        logger.info("Data: %s", counted(sizes))
+        logger.info("Removed: %s", counted(self.data["removed"]))
+        if not pending:
+            logger.info("Every stage has finished in %s.", workdir)
+            return
+        # Whole stages reach about 0.6 of the speed of a bare matrix product.
+        minutes_per_token = 2 * self.weights / (0.6 * runtime.matmul_speed(self.run["dtype"])) / 60
+        logger.info(
+            "To run in %s on %s, at a rough estimate for one device: %s",
+            self.run["dtype"],
+            jax.default_backend(),
+            ", ".join(
+                f"{name} {max(1, tokens * minutes_per_token + seconds / 60):,.0f} min"
+                for name, _, tokens, seconds in pending
+            ),
+        )
+
+    def _results(self, workdir: Path, code: str) -> dict[str, Any]:
+        records = {stage.name: stages.read_record(workdir, stage.name) for stage in self.stages}
+        return records[self.stages[-1].name].pop("summary") | {
+            "run": self.run,
+            "data": self.data,
+            "stages": {
+                name: {key: record[key] for key in ("code", "seconds")} | record.get("summary", {})
+                for name, record in records.items()
+            },
+            "versions": {"code": code}
+            | {name: importlib.metadata.version(name) for name in ("coins-jax", *LIBRARIES)},
+        }

@@ -1,0 +1,74 @@
+"""EREC's settings. docs/erec/configuration.md describes each key and the presets."""
+
+import dataclasses
+
+from ml_collections import ConfigDict
+
+from erec_jax.graph.settings import Embedding
+
+
+def get_config(preset: str = "") -> ConfigDict:
+    config = ConfigDict()
+    config.method = "erec"  # Or the baselines no_events and bert.
+    config.task = "copa"  # Or sct.
+    config.model = "google-bert/bert-base-uncased"
+    config.init_from = ""
+    config.seed = 0
+    config.upstream_seed = 0
+    config.dtype = "auto"
+    config.tagger = "textblob"  # Or spacy.
+    config.alignment = "first"  # Or all: the word pieces of a verb that carry its event.
+    config.dropout = 0.1
+
+    config.data = {
+        "train": "",
+        "dev": "",
+        "test": "",
+        "pairs": "",
+        "graph": "",
+        "graph_vocabulary": "",
+        "embeddings": "",
+        "sample": True,  # With no path named, use the bundled sample.
+        "split": "official",  # Or 7:3, the paper's split of COPA.
+        "split_seed": 0,
+        "max_train": 0,
+        "max_dev": 0,
+        "max_test": 0,
+        "max_pairs": 0,
+        "max_graph_pairs": 0,
+    }
+    config.embedding = dataclasses.asdict(Embedding())
+
+    shared = {"optimizer": "bertadam", "warmup": 0.1, "weight_decay": 0.01, "clip_norm": 1.0}
+    config.pretraining = shared | {"epochs": 1, "batch_size": 32, "learning_rate": 5e-5}
+    config.pretraining.update(length=40, dae_loss="softmax", probe_every=10)
+
+    # Fine-tuning takes the section that `task` names.
+    shared |= {"epochs": 3, "length": 0, "margin": 0.37}
+    config.copa = shared | {"batch_size": 40, "learning_rate": 3e-5}
+    config.copa.update(loss="margin", held_out=0.2)
+    config.sct = shared | {"batch_size": 20, "learning_rate": 1e-5}
+    config.sct.update(loss="cross_entropy", held_out=0.1, optimizer="adamw")
+
+    # How the machine is used. These may change when a run is continued.
+    config.mesh = {"data": -1, "fsdp": 1}
+    config.rows_per_device = 0
+    config.checkpoint_minutes = 10.0
+
+    PRESETS[preset](config)
+    return config
+
+
+def _paper(config: ConfigDict) -> None:
+    config.data.update(sample=False, split="7:3", max_pairs=30_000)
+    config.copa.length, config.sct.length = 40, 128
+
+
+def _tiny(config: ConfigDict) -> None:
+    config.model = "random"
+    config.embedding.update(width=16, samples=20_000, walks=4, epochs=1)
+    for stage in (config.pretraining, config.copa, config.sct):
+        stage.learning_rate = 1e-3
+
+
+PRESETS = {"": lambda config: None, "paper": _paper, "tiny": _tiny}

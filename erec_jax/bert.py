@@ -1,0 +1,179 @@
+"""BERT in Flax NNX, as a T-Encoder of plain layers under a K-Encoder that also carries events."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int
+
+from coins_jax.core.layers import Dropout, Linear, attention, contract, layer_norm
+from erec_jax.packing import Inputs
+
+States = Float[Array, "rows length width"]
+EventStates = Float[Array, "rows slots event_width"]
+
+
+@dataclasses.dataclass(frozen=True)
+class BertConfig:
+    vocab_size: int
+    layers: int = 12
+    width: int = 768
+    heads: int = 12
+    inner_width: int = 3072
+    window: int = 512
+    segments: int = 2
+    epsilon: float = 1e-12
+    # 0 is plain BERT.
+    event_width: int = 0
+    dropout: float = 0.1
+    dtype: str = "float32"
+
+    @property
+    def text_layers(self) -> int:
+        """The T-Encoder's layers: 5 of 12, as in ERNIE."""
+        return 5 * self.layers // 12 if self.event_width else self.layers
+
+
+class EventStream(NamedTuple):
+    """The event side of a batch. It has a slot for each event, not for each token."""
+
+    states: EventStates
+    # 1 where a slot's event lies on a token. Masked slots lie on none.
+    placing: Float[Array, "rows length slots"]
+    mask: Bool[Array, "rows slots slots"]
+
+
+def gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    return jax.nn.gelu(x, approximate=False)
+
+
+def at_places(array: Array, places: Int[Array, "rows places"]) -> Array:
+    return jax.vmap(lambda row, chosen: row[chosen])(array, places)
+
+
+class Attention(nnx.Module):
+    """Multi-head attention with its residual connection and LayerNorm."""
+
+    def __init__(self, config: BertConfig, width: int, heads: int, rngs: nnx.Rngs):
+        self.heads, self.dtype = heads, config.dtype
+        # Separate matrices, because BertAdam clips each one's gradient alone.
+        self.query, self.key, self.value, self.out = (
+            Linear(width, width, config.dtype, rngs) for _ in range(4)
+        )
+        self.norm = layer_norm(width, config.epsilon, rngs)
+
+    def __call__(
+        self, x: States, context: States, mask: Bool[Array, "rows q kv"], dropout: Dropout
+    ) -> States:
+        query, key, value = (
+            part.reshape(*part.shape[:2], self.heads, -1)
+            for part in (self.query(x), self.key(context), self.value(context))
+        )
+        attended = attention(query, key, value, mask, self.dtype, dropout).reshape(x.shape)
+        return self.norm(x + dropout(self.out(attended)))
+
+
+class Fusion(nnx.Module):
+    """What a K-Encoder layer adds to a BERT layer."""
+
+    def __init__(self, config: BertConfig, layer: int, rngs: nnx.Rngs):
+        self.dtype, width = config.dtype, config.event_width
+        is_aggregator, is_last = layer > config.text_layers, layer == config.layers - 1
+        heads = math.gcd(4, width)
+        self.attention = Attention(config, width, heads, rngs) if is_aggregator else None
+        # Zero, so that the model starts as BERT.
+        self.kernel = nnx.Param(jnp.zeros((width, config.inner_width)))
+        self.bias = nnx.Param(jnp.zeros(config.inner_width))
+        self.out = None if is_last else Linear(config.inner_width, width, config.dtype, rngs)
+        self.norm = None if is_last else layer_norm(width, config.epsilon, rngs)
+
+    def __call__(
+        self, inner: Float[Array, "rows length inner"], events: EventStream, dropout: Dropout
+    ) -> tuple[Float[Array, "rows length inner"], EventStream]:
+        """From the token side's input to GELU: that activation with events, and the next events."""
+        e = events.states
+        if self.attention:
+            e = self.attention(e, e, events.mask, dropout)
+        signal = contract("rse,ei->rsi", self.dtype, e, self.kernel[...])
+        hidden = gelu(
+            inner + contract("rts,rsi->rti", self.dtype, events.placing, signal) + self.bias[...]
+        )
+        if self.out and self.norm:
+            on_slots = contract("rts,rti->rsi", self.dtype, events.placing, hidden)
+            e = self.norm(e + dropout(self.out(on_slots)))
+        return hidden, events._replace(states=e)
+
+
+class Layer(nnx.Module):
+    def __init__(self, config: BertConfig, layer: int, rngs: nnx.Rngs):
+        self.attention = Attention(config, config.width, config.heads, rngs)
+        self.mlp_in = Linear(config.width, config.inner_width, config.dtype, rngs)
+        self.mlp_out = Linear(config.inner_width, config.width, config.dtype, rngs)
+        self.norm = layer_norm(config.width, config.epsilon, rngs)
+        self.fusion = Fusion(config, layer, rngs) if layer >= config.text_layers else None
+
+    def __call__(
+        self,
+        x: States,
+        context: States,
+        mask: Bool[Array, "rows q kv"],
+        events: EventStream,
+        dropout: Dropout,
+    ) -> tuple[States, EventStream]:
+        a = self.attention(x, context, mask, dropout)
+        inner = self.mlp_in(a)
+        hidden, events = (
+            self.fusion(inner, events, dropout) if self.fusion else (gelu(inner), events)
+        )
+        return self.norm(a + dropout(self.mlp_out(hidden))), events
+
+
+class Encoder(nnx.Module):
+    def __init__(self, config: BertConfig, rngs: nnx.Rngs):
+        self.token_table, self.position_table, self.segment_table = (
+            nnx.Param(0.02 * rngs.normal((rows, config.width)))
+            for rows in (config.vocab_size, config.window, config.segments)
+        )
+        self.norm = layer_norm(config.width, config.epsilon, rngs)
+        self.layers = nnx.List([Layer(config, layer, rngs) for layer in range(config.layers)])
+        self.pooler = Linear(config.width, config.width, config.dtype, rngs)
+
+    def __call__(
+        self,
+        inputs: Inputs,
+        event_table: Float[Array, "events event_width"],
+        places: Int[Array, "rows places"],
+        dropout: Dropout,
+    ) -> Float[Array, "rows places width"]:
+        """The final states at `places`. The last layer computes no others."""
+        x = (
+            self.token_table[...][inputs.tokens]
+            + self.position_table[...][inputs.positions]
+            + self.segment_table[...][inputs.segments]
+        )
+        x = dropout(self.norm(x))
+        sequence = jnp.asarray(inputs.sequence)
+        mask = sequence[:, :, None] == sequence[:, None]
+        events = _event_stream(inputs, event_table)
+        *layers, last = self.layers
+        for layer in layers:
+            x, events = layer(x, x, mask, events, dropout)
+        events = events._replace(placing=at_places(events.placing, places))
+        return last(at_places(x, places), x, at_places(mask, places), events, dropout)[0]
+
+    def pool(self, states: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+        return jnp.tanh(self.pooler(states))
+
+
+def _event_stream(inputs: Inputs, table: Float[Array, "events event_width"]) -> EventStream:
+    places, live = jnp.asarray(inputs.event_places), jnp.asarray(inputs.event_live)
+    sequence = at_places(jnp.asarray(inputs.sequence), places)
+    on_token = jnp.arange(inputs.tokens.shape[1])[:, None] == places[:, None]
+    return EventStream(
+        states=table[inputs.event_ids],
+        placing=(on_token & live[:, None]).astype(jnp.float32),
+        mask=(sequence[:, :, None] == sequence[:, None]) & live[:, None],
+    )

@@ -1,0 +1,91 @@
+"""The `erec-jax` command."""
+
+import argparse
+import dataclasses
+import typing
+from collections.abc import Sequence
+from typing import Any
+
+from coins_jax.core import cli, configs
+from erec_jax.data.records import Task
+from erec_jax.events import TaggerName
+from erec_jax.graph.settings import Embedding
+
+_SOURCE = "a file, a folder, or - for standard input"
+
+
+def _commands() -> cli.Commands:
+    commands = cli.Commands("erec", "Causal choice and story endings with event-graph embeddings.")
+    events = commands.add("events", "Find the verbs of sentences, as JSON lines.")
+    events.add_argument("--input", required=True, help=f"a sentence a line: {_SOURCE}")
+
+    graph = commands.add("graph", "Count the verbs of causal pairs: cause TAB effect TAB count.")
+    graph.add_argument("--pairs", required=True, nargs="+", action="extend", help=_SOURCE)
+    graph.add_argument(
+        "--exclude",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="questions whose pairs to leave out",
+    )
+    graph.add_argument(
+        "--task", choices=typing.get_args(Task), default="copa", help="sct also reads running text"
+    )
+    for tags in (events, graph):
+        tags.add_argument("--tagger", choices=typing.get_args(TaggerName), default="textblob")
+
+    embed = commands.add("embed", "Give each node of a graph a vector, in a .npz file.")
+    embed.add_argument("--graph", required=True, help=f"edges: {_SOURCE}")
+    embed.add_argument("--vocabulary", default="", help="lines of `id token`, if nodes are ids")
+    embed.add_argument("--output", type=cli.path, required=True)
+    embed.add_argument("--seed", default=0, help="default: %(default)s")
+    for field in dataclasses.fields(Embedding):
+        choices = typing.get_args(field.type) if isinstance(field.default, str) else None
+        embed.add_argument(
+            f"--{field.name}", default=field.default, choices=choices, help="default: %(default)s"
+        )
+
+    predict = commands.add_using_model("predict", "Answer questions, as JSON lines.")
+    predict.add_argument("--input", required=True, help=_SOURCE)
+    for writes in (events, graph, predict):
+        writes.add_argument("--output", type=cli.path, help="default: standard output")
+    evaluate = commands.add_using_model("evaluate", "Score a trained model, as JSON.")
+    evaluate.add_argument("--input", help="questions with answers; default: the run's test set")
+    return commands
+
+
+def _dispatch(args: argparse.Namespace) -> dict[str, Any] | None:
+    # Imports are late, so that each command waits only for the libraries that it uses.
+    if args.command in ("events", "graph", "embed"):
+        from erec_jax.graph import commands as graph_commands
+
+        if args.command == "events":
+            graph_commands.events(args.input, args.output, args.tagger)
+        elif args.command == "graph":
+            graph_commands.graph(args.pairs, args.exclude, args.output, args.task, args.tagger)
+        else:
+            values = {
+                field.name: getattr(args, field.name) for field in dataclasses.fields(Embedding)
+            }
+            settings, seed = (
+                configs.build(Embedding, values),
+                configs.checked(configs.Count, "seed", args.seed),
+            )
+            graph_commands.embed(args.graph, args.vocabulary, args.output, settings, seed)
+        return None
+
+    from coins_jax.core import runtime
+    from erec_jax import commands
+
+    runtime.configure()
+    if args.command == "evaluate":
+        return commands.evaluate(args.model, args.input, args.dtype)
+    if args.command == "train":
+        commands.train(args.values, args.workdir, redo=args.redo, reuse=args.reuse)
+    else:
+        commands.predict(args.model, args.input, args.output, args.dtype)
+    return None
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return cli.exit_status(lambda: _dispatch(_commands().parse(argv)))

@@ -1,0 +1,87 @@
+"""What the commands that need a model do. Importing this imports JAX."""
+
+import collections
+import json
+import logging
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from coins_jax.core import cli, configs, files
+from coins_jax.core.configs import Dtype
+from coins_jax.core.stages import PREDICTIONS, TEST
+from erec_jax import evaluation
+from erec_jax.data.questions import read_questions, require_answers
+from erec_jax.run import Run, digests
+from erec_jax.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+OWN_QUESTION = {
+    "premise": "Ann dropped the cup.",
+    "choice1": "It shattered.",
+    "choice2": "It filled with tea.",
+    "asks_for": "effect",
+}
+
+
+def train(values: Mapping[str, Any], workdir: Path, *, redo: str | None, reuse: bool) -> None:
+    from erec_jax import pipeline  # `predict` starts sooner without the graph's libraries.
+
+    settings = configs.build(Settings, values)
+    results = pipeline.train(settings, workdir, redo=redo, reuse=reuse)
+    shown = files.read_json_lines(workdir / PREDICTIONS)[:3]
+    for question, found in zip(
+        read_questions(str(workdir / TEST), settings.task), shown, strict=False
+    ):
+        print(f"{question.premise}  ({question.asks_for}?)")
+        for number, (choice, score) in enumerate(
+            zip(question.choices, found["scores"], strict=True)
+        ):
+            marks = ["chosen"] * (number + 1 == found["choice"]) + ["right"] * (
+                number == question.answer
+            )
+            print(f"  {score:6.2f}  {choice}", *(f"[{mark}]" for mark in marks))
+        events = [event["lemma"] for event in found["events"] if event["in_graph"]]
+        print(f"  events: {', '.join(events)}\n" if events else "")
+
+    data, questions = results["data"], f"{results['outputs']['questions']:,} test questions"
+    questions += " of the bundled sample" * data["bundled_sample"]
+    questions += " of the 7:3 split" * (data["test_split"] == "7:3")
+    if results["test"]:
+        low, high = results["intervals"]["test"]["accuracy"]
+        accuracy = f"{results['test']['accuracy']:.1f}% (95% interval {low:.1f} to {high:.1f})"
+        print(f"{settings.method}: accuracy {accuracy} on {questions}")
+    else:
+        print(f"The {questions} have no answers; the choices are in {workdir / PREDICTIONS}")
+    if coverage := results.get("coverage"):
+        print(f"{coverage['share']:.1%} of their {coverage['verbs']:,} verbs are in the graph")
+    print(
+        f"\nAsk a question of your own:\n  echo {shlex.quote(json.dumps(OWN_QUESTION))} "
+        f"| erec-jax predict --model={shlex.quote(str(workdir))} --input=-"
+    )
+
+
+def predict(model: Path, source: str, output: Path | None, dtype: Dtype | None) -> None:
+    run = Run.open(model, dtype=dtype)
+    found: collections.Counter[bool] = collections.Counter()
+    with cli.destination(output, source) as file:
+        for prediction in evaluation.predict(
+            run, read_questions(source, run.kind.task, answers=False)
+        ):
+            file.write(files.to_line(prediction))
+            found.update(event["in_graph"] for event in prediction["events"])
+    if run.kind.method == "erec":
+        evaluation.coverage("questions", found)
+
+
+def evaluate(model: Path, source: str | None, dtype: Dtype | None) -> dict[str, Any]:
+    run = Run.open(model, dtype=dtype)
+    questions = list(read_questions(source or str(model / TEST), run.kind.task))
+    require_answers(questions)
+    trained = run.history("trained")
+    if seen := sum(not trained.isdisjoint(digests(question.keys)) for question in questions):
+        logger.warning("The model trained on %d of these %d questions.", seen, len(questions))
+    predictions = list(evaluation.predict(run, questions, len(questions)))
+    return evaluation.evaluate(run, questions, predictions) | {"data": {"seen_in_training": seen}}

@@ -1,0 +1,1 @@
+"""Questions and causal pairs: from files to plain records, and their splits."""

@@ -1,0 +1,161 @@
+"""The layouts of files of causal pairs and running text: telling them apart and parsing each."""
+
+import itertools
+import json
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from coins_jax.core import tables
+from coins_jax.core.errors import UserError
+from coins_jax.core.sentences import ends_sentence, split_sentences
+from coins_jax.core.tables import Line, mostly
+from erec_jax.data.questions import has_choices, parse_questions, require_answers
+from erec_jax.data.records import Pair, Task
+from erec_jax.data.rows import Row, named_rows
+
+_CAUSE_SET = re.compile(r'[^,\t"]+,\s*\[')
+_TRIPLE = re.compile(r"(/r/)?(?P<relation>[A-Z][A-Za-z]+)\t[^\t]+\t[^\t]+(\t[\d.]+)?\s*$")
+_ASSERTION = re.compile(r"/a/\[")
+_CAUSES_ASSERTION = re.compile(r"[^\t]*\t/r/Causes\t/c/en/([^/\t]+)[^\t]*\t/c/en/([^/\t]+)")
+# CausalBank's connectives. The first pattern that fits tells the mode.
+_MODES = {
+    "because_mode": re.compile(
+        r"because( of)?|as( long as| a (result|consequence) of)?|since|(due|owing|thanks) to"
+        r"|caused by|in response to|on account of|(result|stem|aris|deriv)\w* from"
+    ),
+    "therefore_mode": re.compile(
+        r"therefore|thus|hence|thereby|so( that)?|accordingly|consequently|as a result"
+        r"|(and )?for this reason|(if )?then|if|in order to|for the purpose of|caus(e[sd]?|ing)"
+        r"|(lead\w*|led) to|result\w* in|induc\w+|(bring\w*|brought) (on|about)|g[ia]v\w+ rise to"
+    ),
+}
+
+
+def parse_pairs(path: tables.Path, task: Task) -> Iterator[Pair]:
+    """The pairs of one file, as they are written there, each with its cause first."""
+    head, lines = tables.peek(tables.read_lines(path))
+    if not head:
+        return iter(())
+    if rows := named_rows(head, lines, _is_header):
+        return _from_rows(rows, task)
+    if _ASSERTION.match(head[0].text):
+        matches = (_CAUSES_ASSERTION.match(line.text) for line in lines)
+        return (_phrases(*match.groups()) for match in matches if match)
+    if mostly(bool(_CAUSE_SET.match(line.text)) for line in head):
+        return _from_cause_sets(lines)
+    if mostly(line.text.count("\t") == 2 and bool(_mode(line)) for line in head):
+        return _from_causalbank(lines)
+    if mostly(bool(_TRIPLE.match(line.text)) for line in head):
+        return _from_triples(lines)
+    for delimiter in tables.DELIMITERS:
+        rows_of_head = [tables.split_cells(line.text, delimiter) for line in head]
+        # Prose has commas too, but not after full stops.
+        is_table = delimiter == "\t" or mostly(ends_sentence(row[0]) for row in rows_of_head if row)
+        if task == "sct" and is_table and mostly(len(row) > 1 for row in rows_of_head):
+            return _consecutive(" ".join(cells) for _, cells in tables.read_rows(lines, delimiter))
+        is_table = is_table or not mostly(ends_sentence(line.text) for line in head)
+        if task == "copa" and is_table and mostly(len(row) == 2 for row in rows_of_head):
+            return _from_two_columns(lines, delimiter)
+    if task == "sct":
+        return _consecutive(_paragraphs(head, lines))
+    raise UserError(
+        f"{head[0].where}: not a layout of causal pairs; give two columns under the header "
+        "cause,effect (running text needs task=sct)"
+    )
+
+
+def _is_header(names: Collection[str]) -> bool:
+    return {"cause", "effect"} <= set(names) or has_choices(names) or "sentence1" in names
+
+
+def _from_rows(rows: Iterator[Row], task: Task) -> Iterator[Pair]:
+    for row in rows:
+        if "cause" in row.fields or "effect" in row.fields:
+            yield _two_sides(row.where, [row.first("cause"), row.first("effect")])
+        elif has_choices(row.fields):
+            questions = list(parse_questions([row, *rows], task))
+            require_answers(questions)
+            yield from (q.pair(q.choices[q.answer or 0]) for q in questions)
+        elif task == "sct" and (text := " ".join(row.numbered("sentence")) or row.first("text")):
+            yield from _consecutive([text])
+        else:
+            raise UserError(
+                f"{row.where}: no pair among {list(row.fields)!s:.80}; give cause and effect "
+                "(running text needs task=sct)"
+            )
+
+
+def _two_sides(where: str, cells: list[str]) -> Pair:
+    if len(cells) != 2 or not all(map(str.strip, cells)):
+        count = sum(bool(cell.strip()) for cell in cells)
+        raise UserError(f"{where}: {count} filled cell(s); give a cause and then its effect")
+    return Pair(*cells)
+
+
+def _from_two_columns(lines: Iterable[Line], delimiter: str) -> Iterator[Pair]:
+    for line, cells in tables.read_rows(lines, delimiter):
+        yield _two_sides(line.where, tables.trimmed(cells))
+
+
+def _phrases(cause: str, effect: str) -> Pair:
+    return Pair(cause.replace("_", " "), effect.replace("_", " "))
+
+
+def _from_cause_sets(lines: Iterable[Line]) -> Iterator[Pair]:
+    for line in tables.filled(lines):
+        cause, _, rest = line.text.partition(",")
+        try:
+            effects = json.loads(rest)
+        except ValueError:
+            effects = None
+        if not isinstance(effects, list) or not all(isinstance(each, str) for each in effects):
+            raise UserError(f'{line.where}: no list of effects; write cause,["effect", "effect"]')
+        yield from (_phrases(cause, effect) for effect in effects)
+
+
+def _from_triples(lines: Iterable[Line]) -> Iterator[Pair]:
+    for line in tables.filled(lines):
+        if not (triple := _TRIPLE.match(line.text)):
+            raise UserError(f"{line.where}: not a triple; write relation TAB head TAB tail")
+        if triple["relation"] == "Causes":
+            yield _phrases(*line.text.split("\t")[1:3])
+
+
+def _mode(line: Line) -> str | None:
+    """CausalBank's mode, by the name of the file or its folder or else by the line's connective."""
+    folder, name = os.path.split(os.path.abspath(line.path))
+    for part, mode in itertools.product((name, os.path.basename(folder)), _MODES):
+        if mode in part.lower():
+            return mode
+    connective = " ".join(re.findall("[a-z]+", line.text.partition("\t")[0].lower()))
+    return next((mode for mode, pattern in _MODES.items() if pattern.fullmatch(connective)), None)
+
+
+def _from_causalbank(lines: Iterable[Line]) -> Iterator[Pair]:
+    modes: dict[str, str | None] = {}
+    for line in tables.filled(lines):
+        connective, *sides = line.text.split("\t")
+        if connective not in modes:
+            modes[connective] = _mode(line)
+        if len(sides) != 2:
+            raise UserError(f"{line.where}: not three cells; write connective TAB left TAB right")
+        if not modes[connective]:
+            raise UserError(
+                f"{line.where}: cannot tell which side of {connective!r:.40} is the cause; put the "
+                "file in a folder named because_mode (effect first) or therefore_mode (cause first)"
+            )
+        yield Pair(*reversed(sides) if modes[connective] == "because_mode" else sides)
+
+
+def _paragraphs(head: Sequence[Line], lines: Iterable[Line]) -> Iterator[str]:
+    """A line each if lines hold whole paragraphs; otherwise what stands between blank lines."""
+    if mostly(ends_sentence(line.text) and len(split_sentences(line.text)) > 1 for line in head):
+        return (line.text for line in lines)
+    groups = itertools.groupby((line.text.strip() for line in lines), key=bool)
+    return (" ".join(texts) for _, texts in groups)
+
+
+def _consecutive(texts: Iterable[str]) -> Iterator[Pair]:
+    for text in texts:
+        yield from itertools.starmap(Pair, itertools.pairwise(split_sentences(text)))

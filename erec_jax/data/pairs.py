@@ -1,0 +1,72 @@
+"""A corpus of pairs as a stream: less those that give questions away, sampled in bounded memory."""
+
+import collections
+import hashlib
+import heapq
+import itertools
+import os
+from collections.abc import Collection, Iterable, Iterator
+
+from coins_jax.core import tables
+from coins_jax.core.errors import UserError
+from coins_jax.core.sentences import detokenize, ends_sentence
+from erec_jax.data.pair_files import parse_pairs
+from erec_jax.data.records import Pair, Task
+
+# Stage 2 holds its pairs in memory.
+MOST_PAIRS = 2_000_000
+
+
+def pair_files(paths: str) -> list[tables.Path]:
+    """The files of one path, or of several with commas between them."""
+    parts = [paths] if os.path.exists(paths) else paths.split(",")
+    return [file for part in parts for file in tables.data_files(part.strip())]
+
+
+class PairStream:
+    """One pass over `files`. `counts` tells what has been read and left out so far."""
+
+    def __init__(self, files: Iterable[tables.Path], task: Task, held_out: Collection[str] = ()):
+        self.files, self.task, self.held_out = files, task, held_out
+        self.counts = collections.Counter(read=0, in_dev_or_test=0, without_words=0)
+
+    def _keyed(self) -> Iterator[tuple[str, Pair]]:
+        for file in self.files:
+            before = self.counts["read"]
+            for pair in parse_pairs(file, self.task):
+                self.counts["read"] += 1
+                if (key := pair.key) in self.held_out:
+                    self.counts["in_dev_or_test"] += 1
+                elif key.startswith(" "):
+                    self.counts["without_words"] += 1
+                else:
+                    yield key, pair
+            if self.counts["read"] == before:
+                raise UserError(f"{file}: holds no causal pairs; name files that do")
+
+    def __iter__(self) -> Iterator[Pair]:
+        return (_as_sentences(pair) for _, pair in self._keyed())
+
+    def sample(self, count: int, seed: int) -> list[Pair]:
+        """`count` distinct pairs, or all for 0, chosen and ordered by content alone."""
+
+        def ranked() -> Iterator[tuple[bytes, Pair]]:
+            for key, pair in self._keyed():
+                yield hashlib.blake2b(f"{seed} {key}".encode(), digest_size=8).digest(), pair
+
+        kept: list[tuple[bytes, Pair]] = []
+        stream = ranked()
+        while more := list(itertools.islice(stream, count or MOST_PAIRS + 1)):
+            kept = heapq.nsmallest(count or MOST_PAIRS + 1, {*kept, *more})
+            if len(kept) > MOST_PAIRS:
+                raise UserError(
+                    f"data.pairs holds over {MOST_PAIRS:,} pairs; sample fewer with "
+                    "--config.data.max_pairs=30000, as the paper does"
+                )
+        return list(dict.fromkeys(_as_sentences(pair) for _, pair in kept))
+
+
+def _as_sentences(pair: Pair) -> Pair:
+    """Each side with a capital and a full stop, as in the questions."""
+    sides = (detokenize(side).strip(" ,;:") for side in pair)
+    return Pair(*(s[:1].upper() + s[1:] + ("" if ends_sentence(s) else ".") for s in sides))

@@ -1,0 +1,126 @@
+"""Choice questions: COPA, SuperGLUE's COPA, e-CARE, Story Cloze and users' own files."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from coins_jax.core import tables
+from coins_jax.core.errors import UserError
+from erec_jax.data.records import Direction, Question, Task, text_key
+from erec_jax.data.rows import Row, named_rows
+
+_CHOICES = ("choice", "hypothesis", "alternative", "a", "randomfifthsentencequiz", "ending")
+_CONTEXT = ("inputsentence", "sentence")
+_ANSWERS = ("answer", "mostplausiblealternative", "answerrightending")
+_DIRECTIONS: dict[str, Direction] = {"cause": "cause", "effect": "effect"}
+# With these beside it, `label` is SuperGLUE's or e-CARE's and counts from 0.
+_PUBLISHED = ({"question", "idx"}, {"askfor", "hypothesis1"})
+# SuperGLUE's test file on the Hugging Face hub marks a withheld label with -1.
+_UNLABELLED = ("", "-1")
+COLUMNS = "premise, choice1, choice2, asks_for and answer"
+
+
+def has_choices(names: Collection[str]) -> bool:
+    return any(f"{stem}1" in names for stem in _CHOICES)
+
+
+def read_questions(path: str, task: Task, *, answers: bool = True) -> Iterator[Question]:
+    """The questions of a file or folder. Without `answers`, any in the file are not looked at."""
+    count = 0
+    for file in tables.data_files(path):
+        head, lines = tables.peek(tables.read_lines(file))
+        rows = named_rows(head, lines, has_choices)
+        if head and rows is None:
+            raise UserError(f"{head[0].where}: no header of questions; name the columns {COLUMNS}")
+        for question in parse_questions(rows or (), task, answers=answers):
+            count += 1
+            yield question
+    if not count:
+        raise UserError(f"{path}: holds no questions; give it rows of {COLUMNS}")
+
+
+def parse_questions(rows: Iterable[Row], task: Task, *, answers: bool = True) -> Iterator[Question]:
+    if not answers:
+        return (_question(row, task, None) for row in rows)
+    rows = list(rows)
+    base = _label_base(rows)
+    return (_question(row, task, base) for row in rows)
+
+
+def require_answers(questions: Iterable[Question]) -> None:
+    for question in questions:
+        if question.answer is None:
+            raise UserError(f"{question.where}: no answer; give one in `answer`, counted from 1")
+
+
+def question_to_json(question: Question) -> dict[str, Any]:
+    """The question in the users' own layout."""
+
+    def numbered(stem: str, texts: Iterable[str]) -> dict[str, str]:
+        return {f"{stem}{number}": text for number, text in enumerate(texts, start=1)}
+
+    is_story = len(question.context) > 1
+    return {
+        "id": question.name,
+        **(numbered("sentence", question.context) if is_story else {"premise": question.premise}),
+        **numbered("choice", question.choices),
+        "asks_for": question.asks_for,
+        "answer": None if question.answer is None else question.answer + 1,
+    }
+
+
+def _question(row: Row, task: Task, label_base: int | None) -> Question:
+    premise, choices = row.first("premise", "context"), row.numbered(*_CHOICES)
+    context = [premise] if premise else row.numbered(*_CONTEXT)
+    if not context or not all(map(text_key, context)):
+        raise UserError(f"{row.where}: the premise is missing or has an empty part; give {COLUMNS}")
+    if len(choices) < 2 or not all(map(text_key, choices)):
+        raise UserError(f"{row.where}: a choice is missing or empty; give choice1 and choice2")
+    if not premise and task == "copa":
+        raise UserError(f"{row.where}: a story with endings; that needs a model with task=sct")
+    asks_for = row.first("asksfor", "askfor", "question") or ("effect" if task == "sct" else "")
+    if asks_for.lower() not in _DIRECTIONS:
+        found = f"the direction is {asks_for!r:.40}" if asks_for else "no direction"
+        raise UserError(f"{row.where}: {found}; write cause or effect in the column asks_for")
+    return Question(
+        id=row.first("id", "inputstoryid", "storyid", "index", "idx"),
+        context=tuple(context),
+        choices=tuple(choices),
+        asks_for=_DIRECTIONS[asks_for.lower()],
+        answer=None if label_base is None else _answer(row, len(choices), label_base),
+        where=row.where,
+    )
+
+
+def _whole(text: str) -> str:
+    """Spreadsheets and data frames may write 1 as 1.0."""
+    return re.sub(r"[.,]0+$", "", text)
+
+
+def _answer(row: Row, choices: int, label_base: int) -> int | None:
+    answer = row.first(*_ANSWERS)
+    text, base = (answer, 1) if answer else (row.first("label"), label_base)
+    if text in _UNLABELLED:
+        return None
+    allowed = [str(number) for number in range(base, base + choices)]
+    if _whole(text) not in allowed:
+        raise UserError(
+            f"{row.where}: the answer is {text!r:.40}; give the number of the right choice, "
+            f"counted from {base}: {' or '.join(allowed)}"
+        )
+    return allowed.index(_whole(text))
+
+
+def _label_base(rows: list[Row]) -> int:
+    """What a column named `label` counts from. `answer` always counts from 1."""
+    rows = [r for r in rows if r.first("label") not in _UNLABELLED and not r.first(*_ANSWERS)]
+    if not rows or any(names <= rows[0].fields.keys() for names in _PUBLISHED):
+        return 0
+    from_zero = any(_whole(row.first("label")) == "0" for row in rows)
+    from_one = any(_whole(row.first("label")) == str(len(row.numbered(*_CHOICES))) for row in rows)
+    if from_zero == from_one:
+        raise UserError(
+            f"{rows[0].where}: cannot tell whether `label` counts from 0 or from 1; "
+            "name the column `answer` and count from 1"
+        )
+    return int(from_one)

@@ -1,0 +1,63 @@
+"""Accuracy with its interval, and the share of verbs that are nodes of the graph."""
+
+import collections
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from coins_jax.core.batching import windows
+from coins_jax.core.progress import progress
+from erec_jax.data.records import Question
+from erec_jax.run import Run
+
+logger = logging.getLogger(__name__)
+
+# Questions that are packed together, and then written out.
+WINDOW = 256
+Prediction = dict[str, Any]
+
+
+def predict(
+    run: Run, questions: Iterable[Question], total: int | None = None
+) -> Iterator[Prediction]:
+    with progress("predict", total, "question") as bar:
+        for window in windows(questions, WINDOW):
+            predictions = run.predict(window)
+            bar.update(len(window))
+            with bar.external_write_mode():
+                yield from predictions
+
+
+def accuracy(right: int, total: int) -> tuple[float, list[float]]:
+    """In per cent, with Wilson's 95% interval."""
+    from scipy.stats import binomtest  # Slow to import, and `predict` does without.
+
+    interval = binomtest(right, total).proportion_ci(method="wilson")
+    return 100 * right / total, [100 * float(bound) for bound in interval]
+
+
+def coverage(what: str, found: collections.Counter[bool]) -> dict[str, float]:
+    """Logs and returns the share of verbs in the graph, from their counts by whether they are."""
+    share = found[True] / max(1, found.total())
+    logger.info("%s: %.1f%% of %s verbs are in the graph", what, 100 * share, f"{found.total():,}")
+    return {"verbs": found.total(), "in_graph": found[True], "share": share}
+
+
+def evaluate(
+    run: Run, questions: Sequence[Question], predictions: Sequence[Prediction]
+) -> dict[str, Any]:
+    """Scores under `test` and their `intervals`, both empty for questions without answers."""
+    results: dict[str, Any] = {"test": {}, "intervals": {"test": {}}}
+    results["outputs"] = {"questions": len(questions)}
+    if questions[0].answer is not None:
+        right = sum(
+            q.answer == p["choice"] - 1 for q, p in zip(questions, predictions, strict=True)
+        )
+        results["test"]["accuracy"], results["intervals"]["test"]["accuracy"] = accuracy(
+            right, len(questions)
+        )
+        results["outputs"]["right"] = right
+    if run.kind.method == "erec":
+        found = (event["in_graph"] for each in predictions for event in each["events"])
+        results["coverage"] = coverage("test questions", collections.Counter(found))
+    return results

@@ -1,0 +1,1 @@
+"""Event graphs and their embeddings."""

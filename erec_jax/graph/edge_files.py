@@ -1,0 +1,210 @@
+"""Edge lists, CausalNet, the Cause Effect Graph and PGR, read in blocks as Arrow arrays."""
+
+import itertools
+import logging
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from jaxtyping import Bool, Float, Int
+
+from coins_jax.core import tables
+from coins_jax.core.errors import UserError
+from coins_jax.core.tables import Line, mostly
+from erec_jax.graph.edges import Graph, from_edges
+
+logger = logging.getLogger(__name__)
+
+BLOCK = 2**23
+ARROW = "->"
+NUMBER = r"^\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?$"
+# Names are stored at one width.
+LONGEST_NAME = 500
+_ROLES = (
+    ("cause", "source", "src", "from", "head", "node1"),
+    ("effect", "target", "dst", "to", "tail", "node2"),
+    ("count", "weight", "frequency", "freq"),
+)
+_COMMENT = re.compile(r"[#%]( |$)")
+
+
+class Layout(NamedTuple):
+    first_line: int
+    # A space stands for any run of white space.
+    delimiter: str
+    is_quoted: bool
+    cells: int
+    # Of the cause, the effect and, if there is one, the weight. In the Cause Effect Graph the
+    # first two are the same: `cause->effect`.
+    columns: tuple[int, ...]
+
+
+class Edges(NamedTuple):
+    """A block's edges, by places in its own list of names."""
+
+    names: pa.Array
+    ends: Int[np.ndarray, "2 edges"]
+    weights: Float[np.ndarray, " edges"]
+    ambiguous: int
+
+
+def read_graph(path: str, vocabulary: str = "") -> Graph:
+    """The graph of a file or folder. With a `vocabulary` of `id token` lines, nodes are ids."""
+    blocks = [edges for file in tables.data_files(path) for edges in _read_file(file)]
+    if not sum(len(block.weights) for block in blocks):
+        raise UserError(f"{path}: holds no edges; give lines of cause TAB effect TAB count")
+    if ambiguous := sum(block.ambiguous for block in blocks):
+        logger.warning("%s: left out %d row(s) with more than one %s", path, ambiguous, ARROW)
+    local_names = pa.concat_arrays([block.names for block in blocks])
+    if vocabulary:
+        local_names = _tokens(local_names, vocabulary, path)
+    names = local_names.unique().sort()
+    numbers = pc.index_in(local_names, names).to_numpy()
+
+    count = sum(len(block.weights) for block in blocks)
+    ends, weights = np.empty((2, count), np.int32), np.empty(count)
+    # Each block is freed as it is copied, so the edges are never in memory twice.
+    while blocks:
+        block = blocks.pop()
+        numbers, own = np.split(numbers, [len(numbers) - len(block.names)])
+        span = slice(count - len(block.weights), count)
+        ends[:, span], weights[span], count = own[block.ends], block.weights, span.start
+    return from_edges(names.to_pylist(), ends[0], ends[1], weights)
+
+
+def _tokens(ids: pa.Array, vocabulary: str, path: str) -> pa.Array:
+    tokens: dict[str, str] = {}
+    for file in tables.data_files(vocabulary):
+        for line in tables.filled(tables.read_lines(file)):
+            name, *token = line.text.strip().split(maxsplit=1)
+            if not token or tokens.setdefault(name, token[0]) != token[0]:
+                raise UserError(f"{line.where}: write each id once, then a space and its token")
+    places = pc.index_in(ids, pa.array(list(tokens), pa.string()))
+    if places.null_count:
+        unknown = ids.filter(places.is_null())[0].as_py()
+        raise UserError(
+            f"{vocabulary}: lacks the node {unknown!r} of {path}; add `id token` for it"
+        )
+    return pa.array(list(tokens.values()), pa.string()).take(places)
+
+
+def _read_file(path: tables.Path) -> Iterator[Edges]:
+    layout = None
+    for block in tables.read_blocks(path, BLOCK):
+        lines = pc.split_pattern(pa.array([block.text]), "\n").flatten()
+        if layout is None:
+            numbered = (Line(path, n, text.as_py()) for n, text in enumerate(lines, block.number))
+            layout = _layout(tables.peek(numbered)[0])
+        if layout:
+            skipped = max(0, layout.first_line - block.number)
+            yield _parse(lines[skipped:], block._replace(number=block.number + skipped), layout)
+
+
+def _layout(head: list[Line]) -> Layout | None:
+    head = [line for line in head if line.text.strip(tables.DELIMITERS + " ")]
+    head = list(itertools.dropwhile(lambda line: _COMMENT.match(line.text), head))
+    if not head:
+        return None
+    delimiters = (
+        d for d in tables.DELIMITERS if 2 * sum(d in line.text for line in head) >= len(head)
+    )
+    delimiter = next(delimiters, " ")
+    is_quoted = delimiter not in "\t " or all(
+        line.text.startswith('"') and line.text.count('"') >= 4 for line in head
+    )
+    rows = [tables.trimmed(_cells(line.text, delimiter, is_quoted)) for line in head]
+
+    for at, row in enumerate(rows):
+        names = tables.column_names(row)
+        found = [next((names.index(n) for n in role if n in names), None) for role in _ROLES]
+        # "cause effect 12" is an edge, not a header.
+        if None not in found[:2] and not any(re.match(NUMBER, cell.strip()) for cell in row):
+            if found[2] is None and len(row) == 3 and 2 not in found:
+                found[2] = (
+                    2 if all(re.match(NUMBER, r[-1].strip()) for r in rows[at + 1 :]) else None
+                )
+            columns = tuple(column for column in found if column is not None)
+            return Layout(head[at].number + 1, delimiter, is_quoted, len(row), columns)
+        # Only titles may stand above a header.
+        if len(row) > 1 and (delimiter != " " or len(row) == len(rows[-1])):
+            break
+    if mostly(ARROW in row[0] and bool(re.match(NUMBER, "".join(row[1:2]))) for row in rows):
+        return Layout(head[0].number, delimiter, False, len(rows[0]), (0, 0, 1))
+    if len(rows[0]) not in (2, 3):
+        raise UserError(
+            f"{head[0].where}: {len(rows[0])} cell(s); give a cause, an effect and perhaps a "
+            "count, or name those columns in a header"
+        )
+    return Layout(head[0].number, delimiter, is_quoted, len(rows[0]), tuple(range(len(rows[0]))))
+
+
+def _cells(text: str, delimiter: str, is_quoted: bool) -> list[str]:
+    if is_quoted:
+        return tables.split_cells(text, delimiter)
+    return text.split(None if delimiter == " " else delimiter)
+
+
+def _split(lines: pa.Array, layout: Layout) -> pa.ListArray:
+    if layout.delimiter == " " and not layout.is_quoted:
+        return pc.ascii_split_whitespace(pc.ascii_trim_whitespace(lines))
+    if layout.is_quoted and pc.any(quoted := pc.match_substring(lines, '"')).as_py():
+        # No line holds a NUL, so that can stand for the delimiters outside quotation marks.
+        parsed = [
+            tables.split_cells(text, layout.delimiter) for text in lines.filter(quoted).to_pylist()
+        ]
+        plain = pc.replace_substring(lines, layout.delimiter, "\0")
+        lines = pc.replace_with_mask(plain, quoted, pa.array(map("\0".join, parsed), pa.string()))
+        return pc.split_pattern(lines, "\0")
+    return pc.split_pattern(lines, layout.delimiter)
+
+
+def _parse(lines: pa.Array, block: Line, layout: Layout) -> Edges:
+    lines = pc.ascii_rtrim(lines, layout.delimiter + " ")
+    rows = np.flatnonzero(pc.binary_length(lines))
+
+    def refuse(faulty: Bool[np.ndarray, " rows"] | pa.Array, remedy: str) -> None:
+        if len(found := np.flatnonzero(faulty)):
+            row = int(rows[found[0]])
+            text = lines[row].as_py()
+            raise UserError(f"{block.path}:{block.number + row}: {text!r:.60} is no edge; {remedy}")
+
+    split = _split(lines, layout)
+    cells, offsets = split.values, split.offsets.to_numpy()
+    counts = np.diff(offsets)[rows]
+    wrong = (counts <= max(layout.columns)) | (counts > layout.cells)
+    refuse(wrong, f"give it {layout.cells} cells like the first row")
+    causes, effects, *rest = (cells.take(offsets[rows] + column) for column in layout.columns)
+
+    weights = np.ones(len(rows))
+    if rest:
+        try:
+            weights = pc.ascii_trim_whitespace(rest[0]).cast(pa.float64()).to_numpy()
+        except pa.ArrowInvalid:
+            is_number = pc.match_substring_regex(pc.ascii_trim_whitespace(rest[0]), NUMBER)
+            weights = np.where(is_number, 1, np.nan)
+        refuse(
+            ~np.isfinite(weights) | (weights < 0), "write its count as a number such as 3 or 0.5"
+        )
+
+    ambiguous = 0
+    if layout.columns[0] == layout.columns[1]:
+        sides = pc.split_pattern(causes, ARROW)
+        counts = np.diff(sides.offsets)
+        refuse(counts < 2, f"start it with cause{ARROW}effect")
+        clear = counts == 2
+        starts, rows, weights = sides.offsets.to_numpy()[:-1][clear], rows[clear], weights[clear]
+        causes, effects = sides.values.take(starts), sides.values.take(starts + 1)
+        ambiguous = len(clear) - len(rows)
+
+    encoded = pa.concat_arrays([causes, effects]).dictionary_encode()
+    names, ends = (
+        pc.ascii_trim_whitespace(encoded.dictionary),
+        encoded.indices.to_numpy().reshape(2, -1),
+    )
+    lengths = pc.utf8_length(names).to_numpy()
+    if (unfit := (lengths == 0) | (lengths > LONGEST_NAME)).any():
+        refuse(unfit[ends].any(0), f"give each node a name of 1 to {LONGEST_NAME} characters")
+    return Edges(names, ends, weights, ambiguous)

@@ -1,0 +1,54 @@
+"""A weighted, directed graph as a sparse matrix, and one built from the verbs of causal pairs."""
+
+import collections
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TextIO
+
+import numpy as np
+import scipy.sparse
+from jaxtyping import Float, Int
+
+from coins_jax.core.batching import windows
+from coins_jax.core.errors import UserError
+from coins_jax.core.progress import progress
+from erec_jax.data.records import Pair
+from erec_jax.events import TaggerName, find_events
+
+
+class Graph(NamedTuple):
+    # Sorted, so that nothing depends on the order of a file's rows.
+    names: list[str]
+    # [cause, effect]
+    weights: scipy.sparse.csr_array
+
+
+def from_edges(
+    names: Sequence[str],
+    causes: Int[np.ndarray, " edges"],
+    effects: Int[np.ndarray, " edges"],
+    weights: Float[np.ndarray, " edges"],
+) -> Graph:
+    """Repeated edges are summed. `names` must be sorted."""
+    matrix = scipy.sparse.csr_array((weights, (causes, effects)), shape=(len(names),) * 2)
+    matrix.eliminate_zeros()
+    return Graph(list(names), matrix)
+
+
+def write_verb_graph(pairs: Iterable[Pair], tagger: TaggerName, file: TextIO) -> dict[str, int]:
+    """Writes an edge from each verb of a cause to each verb of its effect, counted over pairs."""
+    edges: collections.Counter[tuple[str, str]] = collections.Counter()
+    used = 0
+    with progress("graph", None, "pair") as bar:
+        for window in windows(pairs, 1000):
+            events = find_events([text for pair in window for text in pair], tagger)
+            lemmas = [{event.lemma for event in found} for found in events]
+            for causes, effects in zip(lemmas[::2], lemmas[1::2], strict=True):
+                edges.update(itertools.product(causes, effects))
+                used += bool(causes and effects)
+            bar.update(len(window))
+    if not edges:
+        raise UserError("no pair has a verb on both sides, so there is no graph; name more pairs")
+    file.writelines(f"{cause}\t{effect}\t{n}\n" for (cause, effect), n in sorted(edges.items()))
+    nodes = len(set(itertools.chain.from_iterable(edges)))
+    return {"pairs_with_verbs_on_both_sides": used, "nodes": nodes, "edges": len(edges)}

@@ -1,0 +1,114 @@
+"""Event vectors on disk: this project's .npz, and word2vec text from other tools."""
+
+import dataclasses
+import functools
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from jaxtyping import Float
+
+from coins_jax.core import tables
+from coins_jax.core.errors import UserError
+
+FORMAT_VERSION = 1
+# PGR's nodes are predicates with a role.
+ROLE = "_subj"
+
+
+@dataclasses.dataclass(frozen=True)
+class Vectors:
+    names: Sequence[str]
+    vectors: Float[np.ndarray, "names width"]
+    # Nodes of the graph that got no vector.
+    left_out: Sequence[str] = ()
+
+    @functools.cached_property
+    def _rows(self) -> dict[str, int]:
+        exact = {name: row for row, name in enumerate(self.names)}
+        return {name.lower(): row for name, row in exact.items()} | exact
+
+    def row(self, lemma: str) -> int | None:
+        return self._rows.get(lemma, self._rows.get(lemma + ROLE))
+
+    def write(self, file: BinaryIO) -> None:
+        np.savez(
+            file,
+            format_version=FORMAT_VERSION,
+            names=np.array(self.names, str),
+            vectors=self.vectors,
+            left_out=np.array(self.left_out, str),
+        )
+
+
+def unit_rows(matrix: Float[np.ndarray, "rows width"]) -> Float[np.ndarray, "rows width"]:
+    lengths = np.linalg.norm(matrix.astype(np.float64), axis=1, keepdims=True)
+    # Rows that have unit length already keep their last bits.
+    return (matrix / np.where(abs(lengths - 1) < 1e-6, 1, lengths)).astype(np.float32)
+
+
+def read_vectors(path: str | Path) -> Vectors:
+    """The vectors of a .npz or a word2vec text file, scaled to unit length."""
+    file, *others = tables.data_files(str(path))
+    if others:
+        raise UserError(f"{path}: holds several files; name the one with the vectors")
+    found = (
+        _from_npz(file) if file.suffix == ".npz" or zipfile.is_zipfile(file) else _from_text(file)
+    )
+    unfit = ~np.isfinite(found.vectors).all(1) | ~found.vectors.any(1)
+    if unfit.any():
+        name = found.names[int(unfit.argmax())]
+        raise UserError(f"{file}: the vector of {name!r} is zero or not finite; remove or mend it")
+    if len(set(found.names)) < len(found.names):
+        names, counts = np.unique(found.names, return_counts=True)
+        raise UserError(f"{file}: {str(names[counts.argmax()])!r} has two vectors; keep one")
+    return dataclasses.replace(found, vectors=unit_rows(found.vectors))
+
+
+def _from_npz(path: tables.Path) -> Vectors:
+    layout = "save a text array `names` and a matrix `vectors` with a row for each, and no pickles"
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+            if (version := arrays.get("format_version", 1)) > FORMAT_VERSION:
+                raise UserError(f"{path} has format version {version}; upgrade coins-jax")
+            names, vectors = arrays["names"].astype(str), arrays["vectors"].astype(np.float32)
+            left_out = arrays.get("left_out", np.array([])).tolist()
+    except (KeyError, ValueError, zipfile.BadZipFile) as error:
+        raise UserError(f"{path}: cannot be read ({error}); {layout}") from error
+    if vectors.ndim != 2 or names.shape != vectors.shape[:1] or not vectors.size:
+        raise UserError(f"{path}: names {names.shape} and vectors {vectors.shape} differ; {layout}")
+    return Vectors(names.tolist(), vectors, left_out)
+
+
+def _from_text(path: tables.Path) -> Vectors:
+    names, rows, promised, width = [], [], None, 0
+    for line in tables.filled(tables.read_lines(path)):
+        if not width:
+            cells = line.text.split()
+            if len(cells) == 2 and all(map(str.isdecimal, cells)):
+                promised, width = map(int, cells)
+                continue
+            width = len(cells) - 1
+        name, *numbers = line.text.strip(" \t").rsplit(maxsplit=width)
+        try:
+            rows.append(np.array(numbers, np.float32).reshape(width or 1))
+        except ValueError as error:
+            raise UserError(
+                f"{line.where}: not a vector; write a name and {width or 'its'} numbers with "
+                "spaces between them"
+            ) from error
+        # A name may hold spaces, but this is more likely a vector that is too long.
+        if (
+            " " in name
+            and name.rpartition(" ")[2].lstrip("-").replace(".", "", 1).isdecimal()
+            and "." in name
+        ):
+            raise UserError(f"{line.where}: more than {width} numbers; give every vector {width}")
+        names.append(name)
+    if not rows or promised not in (None, len(rows)):
+        raise UserError(
+            f"{path}: holds {len(rows)} vectors, not {promised or 'one or more'}; write it again"
+        )
+    return Vectors(names, np.stack(rows))

@@ -1,0 +1,131 @@
+"""Packs pairs into rows of one shape, so that almost no work goes into padding."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from jaxtyping import Array, Bool, Int, Shaped
+
+from coins_jax.core.batching import assign, round_up
+
+if TYPE_CHECKING:
+    from erec_jax.sequences import Joined
+
+
+class Shape(NamedTuple):
+    """What a row can hold, or what an example takes."""
+
+    tokens: int
+    sequences: int
+    # Slots of the event stream: one for each [CLS] and each event.
+    events: int
+    # Pieces that the masked-word head predicts.
+    targets: int = 0
+
+
+class Inputs(NamedTuple):
+    """What the encoder reads. Zeros are padding throughout."""
+
+    tokens: Int[Array | np.ndarray, "rows tokens"]
+    positions: Int[Array | np.ndarray, "rows tokens"]
+    segments: Int[Array | np.ndarray, "rows tokens"]
+    # Which sequence of its row a token belongs to, from 1.
+    sequence: Int[Array | np.ndarray, "rows tokens"]
+    # Where each sequence's [CLS] lies.
+    starts: Int[Array | np.ndarray, "rows sequences"]
+    event_places: Int[Array | np.ndarray, "rows events"]
+    # Rows of the event table, whose row 0 is the zero vector.
+    event_ids: Int[Array | np.ndarray, "rows events"]
+    event_live: Bool[Array | np.ndarray, "rows events"]
+
+
+def slots(sequence: "Joined") -> Int[np.ndarray, " slots"]:
+    """The places that have an event slot. [CLS] has one so that attention always has a key."""
+    return np.concatenate([[0], np.flatnonzero(sequence.events >= 0)])
+
+
+def size(sequences: Sequence["Joined"], targets: int = 0) -> Shape:
+    tokens = sum(len(sequence.tokens) for sequence in sequences)
+    return Shape(tokens, len(sequences), sum(len(slots(each)) for each in sequences), targets)
+
+
+class Packed:
+    """Examples, each a few sequences that must share a row, laid out in rows of `shape`.
+
+    Sequences are numbered in the order of their examples.
+    """
+
+    def __init__(
+        self, examples: Sequence[Sequence["Joined"]], shape: Shape, targets: Sequence[int] = ()
+    ):
+        self.shape = shape
+        self.sequences = [sequence for example in examples for sequence in example]
+        edges = np.cumsum([0, *map(len, examples)])
+        sizes = list(map(size, examples, targets or [0] * len(examples)))
+        self.rows = [
+            [number for index in row for number in range(edges[index], edges[index + 1])]
+            for row in assign(sizes, shape)
+        ]
+        self.starts, self.rank = np.zeros((2, len(self.sequences)), np.int32)
+        for row in self.rows:
+            self.starts[row] = np.cumsum([0, *(len(self.sequences[n].tokens) for n in row[:-1])])
+            self.rank[row] = range(len(row))
+
+    def spread(
+        self, values: Sequence | np.ndarray, width: int, dtype: type = np.int32
+    ) -> np.ndarray:
+        """Rows of `width` from each sequence's value or values, one sequence after the other."""
+        array: np.ndarray = np.zeros((len(self.rows), width), dtype)
+        for out, row in zip(array, self.rows, strict=True):
+            joined = np.hstack([values[number] for number in row])
+            out[: len(joined)] = joined
+        return array
+
+    def places(self, places: Sequence[np.ndarray], width: int) -> Int[np.ndarray, "rows width"]:
+        """As `spread`, for places within each sequence."""
+        return self.spread([each + at for each, at in zip(places, self.starts, strict=True)], width)
+
+    def gather(self, values: Shaped[np.ndarray, "rows sequences"]) -> Shaped[np.ndarray, " all"]:
+        """The inverse of `spread`, for one value a sequence."""
+        result = np.zeros(len(self.sequences), values.dtype)
+        for row, found in zip(self.rows, values, strict=True):
+            result[row] = found[: len(row)]
+        return result
+
+    def inputs(self, events: Sequence[np.ndarray] = ()) -> Inputs:
+        """The encoder's inputs. `events` are shown in the slots in place of the sequences' own."""
+        shape, sequences = self.shape, self.sequences
+        lengths = [len(sequence.tokens) for sequence in sequences]
+        places = list(map(slots, sequences))
+        shown = events or [sequence.events for sequence in sequences]
+        ids = [each[at] + 1 for each, at in zip(shown, places, strict=True)]
+        live = [(each > 0) | (at == 0) for each, at in zip(ids, places, strict=True)]
+        return Inputs(
+            tokens=self.spread([sequence.tokens for sequence in sequences], shape.tokens),
+            positions=self.spread(list(map(np.arange, lengths)), shape.tokens),
+            segments=self.spread([sequence.segments for sequence in sequences], shape.tokens),
+            sequence=self.spread(list(map(np.full, lengths, self.rank + 1)), shape.tokens),
+            starts=self.spread(self.starts, shape.sequences),
+            event_places=self.places(places, shape.events),
+            event_ids=self.spread(ids, shape.events),
+            event_live=self.spread(live, shape.events, bool),
+        )
+
+
+def best_layout(batches: Sequence[Sequence[Shape]], largest: Shape) -> tuple[Shape, int]:
+    """The shape, `largest` or more, and a CPU's rows in a pass, that run these batches fastest."""
+    totals = np.sum([size for batch in batches for size in batch], axis=0)
+    options = []
+    narrowest = round_up(largest.tokens, 16)
+    for width in range(narrowest, max(256, 2 * narrowest) + 1, 16):
+        usual = 1.3 * width * totals / totals[0]
+        shape = Shape(width, *(round_up(n, 4) for n in np.maximum(largest, usual)[1:]))
+        rows = [len(assign(batch, shape)) for batch in batches]
+        # In tokens of BERT-base: attention grows with the row, logits cost 0.3 of a token, and
+        # each pass reads every weight and adds its gradients to the total.
+        row_cost = width * (1 + width / 2000) + 0.3 * shape.targets + 0.1 * shape.events
+        for per_pass in range(1, max(1, 2048 // width) + 1):
+            passes = sum(math.ceil(count / per_pass) for count in rows)
+            options.append((passes * (per_pass * row_cost + 80), shape, per_pass))
+    return min(options)[1:]

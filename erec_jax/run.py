@@ -1,0 +1,127 @@
+"""A workdir opened for use: its tokenizer, event vectors and trained model."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from coins_jax.core import stages
+from coins_jax.core.configs import Dtype
+from coins_jax.core.errors import UserError
+from coins_jax.core.files import hash_texts, read_json
+from coins_jax.core.mesh import MeshShape, make_mesh, replicated
+from coins_jax.core.runtime import resolve_dtype
+from coins_jax.core.stages import HISTORY, TOKENIZER
+from coins_jax.core.trainer import Hardware, best_params
+from erec_jax.bert import BertConfig
+from erec_jax.choice import Chooser
+from erec_jax.data.records import Question, Task
+from erec_jax.events import TaggerName
+from erec_jax.graph.vectors import read_vectors
+from erec_jax.sequences import Encoded, Sequencer
+from erec_jax.settings import Alignment, Method
+from erec_jax.training import MODEL, Architecture, Table, score
+from erec_jax.vocabulary import Vocabulary
+
+EMBEDDINGS, PRETRAINING, FINE_TUNING = "embeddings", "pretraining", "fine_tuning"
+VECTORS = Path(EMBEDDINGS, "vectors.npz")
+
+
+@dataclasses.dataclass(frozen=True)
+class Kind:
+    """The settings that a trained model cannot be used without."""
+
+    method: Method
+    task: Task
+    tagger: TaggerName
+    alignment: Alignment
+    dtype: Dtype
+
+    @classmethod
+    def of(cls, settings: dict[str, Any]) -> Self:
+        return cls(**{field.name: settings[field.name] for field in dataclasses.fields(cls)})
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    workdir: Path
+    kind: Kind
+    # Without the event stream, whose width the vectors tell.
+    bert: BertConfig
+    vocabulary: Vocabulary
+    hardware: Hardware
+
+    @classmethod
+    def open(cls, workdir: Path, stage: str = FINE_TUNING, dtype: Dtype | None = None) -> Self:
+        """The run in `workdir`, which must have finished `stage`, on this machine's devices."""
+        stored = stages.read_run_config(workdir, "erec")
+        stages.require_finished(workdir, stage)
+        kind = Kind.of(stored["settings"] | ({"dtype": dtype} if dtype else {}))
+        bert, vocabulary = (
+            BertConfig(**stored["architecture"]),
+            Vocabulary.load(workdir / TOKENIZER),
+        )
+        return cls(workdir, kind, bert, vocabulary, Hardware(make_mesh(MeshShape())))
+
+    @functools.cached_property
+    def sequencer(self) -> Sequencer:
+        kind = self.kind
+        vectors = read_vectors(self.workdir / VECTORS) if kind.method == "erec" else None
+        return Sequencer(self.vocabulary, self.bert.window, vectors, kind.tagger, kind.alignment)
+
+    @functools.cached_property
+    def table(self) -> Table:
+        """The frozen event vectors, after a row of zeros."""
+        found = self.sequencer.vectors
+        table = np.pad(found.vectors, [(1, 0), (0, 0)]) if found else np.zeros((1, 0), np.float32)
+        return jax.device_put(table, replicated(self.hardware.mesh))
+
+    @property
+    def config(self) -> BertConfig:
+        dtype = resolve_dtype(self.kind.dtype)
+        return dataclasses.replace(self.bert, event_width=self.table.shape[1], dtype=dtype)
+
+    def trained(self, stage: str, shapes: PyTree) -> PyTree:
+        return best_params(self.workdir / stage, {MODEL: shapes}, self.hardware)[MODEL]
+
+    @functools.cached_property
+    def params(self) -> PyTree:
+        return self.trained(FINE_TUNING, Architecture(Chooser, self.config).shapes)
+
+    def history(self, name: str) -> set[str]:
+        """The digests of the keys that the run has `trained` on, or has `held_out`."""
+        return set(read_json(self.workdir / HISTORY)[name])
+
+    def predict(self, questions: Sequence[Question]) -> list[dict[str, Any]]:
+        encoded = self.sequencer.questions(questions)
+        chooser = Architecture(Chooser, self.config)
+        scores = score(chooser, self.params, self.table, encoded.alternatives, self.hardware)
+        if not np.isfinite(np.concatenate(scores)).all():
+            raise UserError(f"{self.workdir}: the model's scores are not finite; train it again")
+        return [
+            {
+                "id": question.name,
+                "choice": int(found.argmax()) + 1,
+                "scores": found.tolist(),
+                "events": self._events(question, encoded),
+            }
+            for question, found in zip(questions, scores, strict=True)
+        ]
+
+    def _events(self, question: Question, encoded: Encoded) -> list[dict[str, Any]]:
+        choices = {f"choice{number}": text for number, text in enumerate(question.choices, start=1)}
+        return [
+            {"part": part, **verb._asdict(), "in_graph": self.sequencer.in_graph(verb.lemma)}
+            for part, text in ({"premise": question.premise} | choices).items()
+            for verb in encoded.texts[text].verbs
+        ]
+
+
+def digests(keys: Iterable[str]) -> set[str]:
+    """A workdir's history holds no text."""
+    return {hash_texts([key]) for key in keys}

@@ -1,0 +1,85 @@
+"""The types of EREC's settings. Their values are in configs/erec.py."""
+
+import dataclasses
+from typing import Annotated, Literal
+
+from coins_jax.core.configs import Amount, Count, Dtype, Positive, Range, Share
+from coins_jax.core.mesh import MeshShape
+from coins_jax.core.optimizers import Training
+from erec_jax.data.records import Task
+from erec_jax.events import TaggerName
+from erec_jax.graph.settings import Embedding
+
+DATA_PATHS = ("train", "dev", "test", "pairs", "graph", "graph_vocabulary", "embeddings")
+INPUTS = ("model", "init_from", "data.sample", *(f"data.{name}" for name in DATA_PATHS))
+
+Method = Literal["erec", "no_events", "bert"]
+Alignment = Literal["first", "all"]
+DaeLoss = Literal["softmax", "squared"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    train: str
+    dev: str
+    test: str
+    pairs: str
+    graph: str
+    graph_vocabulary: str
+    embeddings: str
+    sample: bool
+    split: Literal["official", "7:3"]
+    split_seed: Count
+    max_train: Count
+    max_dev: Count
+    max_test: Count
+    max_pairs: Count
+    max_graph_pairs: Count
+
+
+@dataclasses.dataclass(frozen=True)
+class EncoderTraining(Training):
+    optimizer: Literal["bertadam", "adam", "adamw"]
+    warmup: Share
+
+
+@dataclasses.dataclass(frozen=True)
+class Pretraining(EncoderTraining):
+    length: Annotated[int, Range(5)]
+    dae_loss: DaeLoss
+    probe_every: Positive
+
+
+@dataclasses.dataclass(frozen=True)
+class FineTuning(EncoderTraining):
+    # 0 follows the data.
+    length: Count
+    loss: Literal["margin", "cross_entropy"]
+    margin: Amount
+    held_out: Share
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    method: Method
+    task: Task
+    model: str
+    init_from: str
+    seed: Count
+    upstream_seed: Count
+    dtype: Dtype
+    tagger: TaggerName
+    alignment: Alignment
+    dropout: Share
+    data: Data
+    embedding: Embedding
+    pretraining: Pretraining
+    copa: FineTuning
+    sct: FineTuning
+    mesh: MeshShape
+    rows_per_device: Count
+    checkpoint_minutes: Amount
+
+    @property
+    def fine_tuning(self) -> FineTuning:
+        return self.copa if self.task == "copa" else self.sct

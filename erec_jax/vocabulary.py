@@ -1,0 +1,60 @@
+"""BERT's word pieces, with the characters that each one covers."""
+
+import collections
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from tokenizers import BertWordPieceTokenizer, Encoding, Tokenizer
+
+from coins_jax.core.errors import UserError
+
+SPECIAL = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Tokenizer):
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        # A "[SEP]" in someone's question is text, not a marker.
+        tokenizer.encode_special_tokens = True
+        self.tokenizer = tokenizer
+        ids = tokenizer.get_vocab()
+        self.size = max(ids.values()) + 1
+        self.cls, self.sep, self.mask = ids["[CLS]"], ids["[SEP]"], ids["[MASK]"]
+
+    @classmethod
+    def load(cls, file: Path, options: Mapping[str, Any] | None = None) -> Self:
+        """From tokenizer.json, or from vocab.txt and the `options` of tokenizer_config.json."""
+        options = options or {}
+        try:
+            if file.suffix == ".json":
+                return cls(Tokenizer.from_file(str(file)))
+            tokenizer = BertWordPieceTokenizer(
+                str(file),
+                lowercase=options.get("do_lower_case", True),
+                strip_accents=options.get("strip_accents"),
+                handle_chinese_chars=options.get("tokenize_chinese_chars", True),
+            )
+            return cls(Tokenizer.from_str(tokenizer.to_str()))
+        except Exception as error:  # The library raises nothing narrower.
+            raise UserError(f"{file}: not BERT's tokenizer ({error}); fetch it again") from error
+
+    @classmethod
+    def learn(cls, texts: Iterable[str], size: int) -> Self:
+        """The commonest words, and single characters for the rest."""
+        # The library's trainer breaks ties differently in each process.
+        blank = BertWordPieceTokenizer()
+        words = collections.Counter(
+            word
+            for text in texts
+            for word, _ in blank.pre_tokenizer.pre_tokenize_str(blank.normalize(text))
+        )
+        letters = sorted(set("".join(words)))
+        pieces = [*SPECIAL, *letters, *(f"##{letter}" for letter in letters)]
+        pieces += (word for word, _ in words.most_common(size))
+        ids = {piece: number for number, piece in enumerate(dict.fromkeys(pieces))}
+        return cls(Tokenizer.from_str(BertWordPieceTokenizer(ids).to_str()))
+
+    def encode(self, texts: Sequence[str]) -> list[Encoding]:
+        return self.tokenizer.encode_batch(texts, add_special_tokens=False)
