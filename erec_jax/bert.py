@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from coins_jax.core.layers import Dropout, Linear, attention, contract, layer_norm
 from erec_jax.packing import Inputs
 
+# The frozen event vectors. Row 0 is zero.
+Table = Float[Array | np.ndarray, "events event_width"]
 States = Float[Array, "rows length width"]
 EventStates = Float[Array, "rows slots event_width"]
 
@@ -50,7 +53,7 @@ def gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return jax.nn.gelu(x, approximate=False)
 
 
-def at_places(array: Array, places: Int[Array, "rows places"]) -> Array:
+def at_places(array: Array, places: Int[Array | np.ndarray, "rows places"]) -> Array:
     return jax.vmap(lambda row, chosen: row[chosen])(array, places)
 
 
@@ -144,8 +147,8 @@ class Encoder(nnx.Module):
     def __call__(
         self,
         inputs: Inputs,
-        event_table: Float[Array, "events event_width"],
-        places: Int[Array, "rows places"],
+        event_table: Table,
+        places: Int[Array | np.ndarray, "rows places"],
         dropout: Dropout,
     ) -> Float[Array, "rows places width"]:
         """The final states at `places`. The last layer computes no others."""
@@ -168,12 +171,12 @@ class Encoder(nnx.Module):
         return jnp.tanh(self.pooler(states))
 
 
-def _event_stream(inputs: Inputs, table: Float[Array, "events event_width"]) -> EventStream:
+def _event_stream(inputs: Inputs, table: Table) -> EventStream:
     places, live = jnp.asarray(inputs.event_places), jnp.asarray(inputs.event_live)
     sequence = at_places(jnp.asarray(inputs.sequence), places)
     on_token = jnp.arange(inputs.tokens.shape[1])[:, None] == places[:, None]
     return EventStream(
-        states=table[inputs.event_ids],
+        states=jnp.asarray(table)[inputs.event_ids],
         placing=(on_token & live[:, None]).astype(jnp.float32),
         mask=(sequence[:, :, None] == sequence[:, None]) & live[:, None],
     )

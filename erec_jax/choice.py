@@ -13,11 +13,11 @@ from jaxtyping import Array, Float, Int, Key, PyTree
 from coins_jax.core import trainer
 from coins_jax.core.layers import MASKED, Dropout, Linear
 from erec_jax import packing
-from erec_jax.bert import BertConfig, Encoder
+from erec_jax.bert import BertConfig, Encoder, Table
 from erec_jax.packing import Inputs, Packed, Shape
 from erec_jax.sequences import Joined
 from erec_jax.settings import FineTuning
-from erec_jax.training import Architecture, Labelled, Table, make_task
+from erec_jax.training import Architecture, Labelled, make_task
 
 
 class Chooser(nnx.Module):

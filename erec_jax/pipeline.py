@@ -129,7 +129,7 @@ def _earlier_run(settings: Settings, splits: Splits) -> Run:
     stored = stages.read_run_config(workdir, "erec")["settings"]
     if stored["method"] == "bert" or stored["init_from"]:
         raise UserError(f"init_from={workdir} did not run stage 2; name a workdir that did")
-    for key in ("method", "tagger", "alignment"):
+    for key in ("method", "tagger", "alignment", "upstream_seed"):
         if stored[key] != getattr(settings, key):
             raise UserError(f"init_from={workdir} has {key}={stored[key]}; set the same here")
     earlier = Run.open(workdir, PRETRAINING)
@@ -156,7 +156,7 @@ def _origin(settings: Settings, splits: Splits, earlier: Run | None) -> _Origin:
         vocabulary = Vocabulary.learn(
             (t for q in splits.train for t in (q.premise, *q.choices)), 1000
         )
-        bert = BertConfig(vocabulary.size, layers=3, width=32, heads=2, inner_width=64)
+        bert = BertConfig(vocabulary.size, layers=2, width=32, heads=2, inner_width=64)
         return _Origin(bert, vocabulary, dict, "random")
     found = pretrained.find(settings.model)
     return _Origin(found.config, found.vocabulary, found.params, files.hash_files(found.files))
@@ -226,7 +226,7 @@ class _Job:
         self, folder: Path, task: Task, architecture: Architecture, start: Callable[[], PyTree]
     ) -> dict[str, Any]:
         def initial() -> dict[str, PyTree]:
-            return {MODEL: pretrained.overlay(architecture.random_params(task.seed), start())}
+            return {MODEL: architecture.start_from(start(), task.seed)}
 
         summary = Trainer(task, {MODEL: architecture.shapes}, self.run.hardware).train(
             initial, folder

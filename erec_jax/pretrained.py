@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from flax import traverse_util
-from jaxtyping import PyTree
 
 from coins_jax.core import weights
 from coins_jax.core.errors import UserError
@@ -113,13 +112,3 @@ def convert(tensors: dict[str, np.ndarray], config: BertConfig) -> dict[str, Any
         else:
             raise UserError(f"the model's weights lack {theirs}; name a complete BERT checkpoint")
     return traverse_util.unflatten_dict(params)
-
-
-def overlay(fresh: PyTree, trained: PyTree) -> PyTree:
-    """`fresh`, with each parameter that `trained` has too taken from there."""
-    if not isinstance(fresh, dict):
-        return trained
-    return {
-        name: overlay(part, trained[name]) if name in trained else part
-        for name, part in fresh.items()
-    }

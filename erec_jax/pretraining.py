@@ -14,12 +14,12 @@ from coins_jax.core import trainer
 from coins_jax.core.batching import round_up
 from coins_jax.core.layers import MASKED, Dropout, Linear, contract, layer_norm
 from erec_jax import packing
-from erec_jax.bert import BertConfig, Encoder, gelu
+from erec_jax.bert import BertConfig, Encoder, Table, gelu
 from erec_jax.corruption import Corrupted, corrupt, masked_count
 from erec_jax.packing import Inputs, Packed, Shape
 from erec_jax.sequences import MARKERS, NO_EVENT, Ids, Sequencer, Text
 from erec_jax.settings import DaeLoss, Pretraining
-from erec_jax.training import Architecture, Labelled, Table, make_task
+from erec_jax.training import Architecture, Labelled, make_task
 
 
 class Head(nnx.Module):

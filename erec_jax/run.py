@@ -18,14 +18,14 @@ from coins_jax.core.mesh import MeshShape, make_mesh, replicated
 from coins_jax.core.runtime import resolve_dtype
 from coins_jax.core.stages import HISTORY, TOKENIZER
 from coins_jax.core.trainer import Hardware, best_params
-from erec_jax.bert import BertConfig
+from erec_jax.bert import BertConfig, Table
 from erec_jax.choice import Chooser
 from erec_jax.data.records import Question, Task
 from erec_jax.events import TaggerName
 from erec_jax.graph.vectors import read_vectors
 from erec_jax.sequences import Encoded, Sequencer
 from erec_jax.settings import Alignment, Method
-from erec_jax.training import MODEL, Architecture, Table, score
+from erec_jax.training import MODEL, Architecture, score
 from erec_jax.vocabulary import Vocabulary
 
 EMBEDDINGS, PRETRAINING, FINE_TUNING = "embeddings", "pretraining", "fine_tuning"

@@ -10,20 +10,20 @@ import jax
 import numpy as np
 import optax
 from flax import nnx
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float, PyTree
 
 from coins_jax.core import layers, optimizers, trainer
 from coins_jax.core.batching import batch_indices, bucket, windows
 from coins_jax.core.layers import Dropout
 from erec_jax import packing
-from erec_jax.bert import BertConfig
+from erec_jax.bert import BertConfig, Table
 from erec_jax.packing import Inputs, Packed, Shape
 from erec_jax.sequences import Joined
 from erec_jax.settings import EncoderTraining
 
 # The name under which the trainer keeps the one model.
 MODEL = "model"
-Table = Float[Array | np.ndarray, "events event_width"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,12 +36,20 @@ class Architecture:
     def bind(self, params: PyTree) -> Any:
         return layers.bind(self.module, self.config, params)
 
-    def random_params(self, seed: int) -> PyTree:
-        return layers.random_params(self.module, self.config, seed)
-
-    @functools.cached_property
+    @property
     def shapes(self) -> PyTree:
-        return jax.eval_shape(lambda: self.random_params(0))
+        return nnx.to_pure_dict(layers.outline(self.module, self.config)[1])
+
+    def start_from(self, trained: PyTree, seed: int) -> PyTree:
+        """The parameters that `trained` has. Only the others are drawn, and compiled."""
+        known = flatten_dict(trained)
+
+        def draw(seed: int) -> dict[tuple[str | int, ...], Array]:
+            fresh = flatten_dict(layers.random_params(self.module, self.config, seed))
+            return {path: value for path, value in fresh.items() if path not in known}
+
+        params = known | jax.jit(draw)(seed)
+        return unflatten_dict({path: params[path] for path in flatten_dict(self.shapes)})
 
 
 @functools.partial(jax.jit, static_argnums=0)

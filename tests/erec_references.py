@@ -46,7 +46,7 @@ def converted(tensors):
 
 def start_from(reference, module, config):
     architecture = Architecture(module, config)
-    params = pretrained.overlay(architecture.random_params(0), converted(reference.state_dict()))
+    params = architecture.start_from(converted(reference.state_dict()), seed=0)
     return architecture, params
 
 

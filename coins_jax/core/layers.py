@@ -73,7 +73,7 @@ class Dropout:
         self.rate, self.calls = rate, 0
         self.seeds = None if keys is None or not rate else jax.vmap(jax.random.bits)(keys)
 
-    def __call__(self, x: Float[Array, "rows *rest"]) -> Float[Array, "rows *rest"]:
+    def __call__(self, x: Float[Array, "rows ..."]) -> Float[Array, "rows ..."]:
         if self.seeds is None:
             return x
         # Counted, not chained: LLVM takes exponential time over a long chain of hashes.
@@ -138,12 +138,17 @@ def random_params(
     return jax.jit(create)(jax.random.key(seed))
 
 
+@functools.cache
+def outline(model: Callable[[Any, nnx.Rngs], nnx.Module], config: Any) -> tuple[Any, nnx.State]:
+    """A model's structure, and the shapes of its parameters."""
+    return nnx.split(nnx.eval_shape(lambda: model(config, nnx.Rngs(0))))
+
+
 def bind(
     model: Callable[[Config, nnx.Rngs], Module], config: Config, params: dict[str, Any]
 ) -> Module:
     """The model that holds `params`."""
-    graph, _ = nnx.split(nnx.eval_shape(lambda: model(config, nnx.Rngs(0))))
-    return nnx.merge(graph, params)
+    return nnx.merge(outline(model, config)[0], params)
 
 
 def attention(

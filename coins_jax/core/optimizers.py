@@ -29,7 +29,7 @@ def _descend(training: Training, steps: int, warmup: float) -> list[optax.Gradie
     """Decoupled weight decay, and a rate that falls to zero but for a rise over `warmup` of it."""
 
     def rate(step: ArrayLike) -> Array:
-        done = step / steps
+        done = jnp.asarray(step) / steps
         return training.learning_rate * jnp.where(done < warmup, done / (warmup or 1), 1 - done)
 
     return [

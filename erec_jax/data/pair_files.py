@@ -49,24 +49,30 @@ def parse_pairs(path: tables.Path, task: Task) -> Iterator[Pair]:
     if mostly(bool(_TRIPLE.match(line.text)) for line in head):
         return _from_triples(lines)
     for delimiter in tables.DELIMITERS:
-        rows_of_head = [tables.split_cells(line.text, delimiter) for line in head]
+        cells = [row for line in head if (row := tables.split_cells(line.text, delimiter))]
         # Prose has commas too, but not after full stops.
-        is_table = delimiter == "\t" or mostly(ends_sentence(row[0]) for row in rows_of_head if row)
-        if task == "sct" and is_table and mostly(len(row) > 1 for row in rows_of_head):
-            return _consecutive(" ".join(cells) for _, cells in tables.read_rows(lines, delimiter))
-        is_table = is_table or not mostly(ends_sentence(line.text) for line in head)
-        if task == "copa" and is_table and mostly(len(row) == 2 for row in rows_of_head):
+        has_sentences = mostly(len(row) > 1 and ends_sentence(row[0]) for row in cells)
+        if task == "sct" and has_sentences:
+            return _consecutive(row for _, row in tables.read_rows(lines, delimiter))
+        is_prose = delimiter != "\t" and mostly(ends_sentence(line.text) for line in head)
+        has_two = mostly(len(row) == 2 and not row[0].strip().isdecimal() for row in cells)
+        if has_two and (has_sentences or not is_prose):
+            if has_sentences and not any(map(ends_sentence, cells[0])):
+                raise UserError(
+                    f"{head[0].where}: unknown header; name the columns cause and effect"
+                )
             return _from_two_columns(lines, delimiter)
-    if task == "sct":
-        return _consecutive(_paragraphs(head, lines))
+    if task == "sct" and not mostly("\t" in line.text.strip() for line in head):
+        return _consecutive([text] for text in _paragraphs(head, lines))
     raise UserError(
-        f"{head[0].where}: not a layout of causal pairs; give two columns under the header "
-        "cause,effect (running text needs task=sct)"
+        f"{head[0].where}: not a layout of pairs; name two columns cause and effect (running text "
+        "needs task=sct, and CausalBank its folder because_mode or therefore_mode)"
     )
 
 
 def _is_header(names: Collection[str]) -> bool:
-    return {"cause", "effect"} <= set(names) or has_choices(names) or "sentence1" in names
+    has_text = "sentence1" in names or {"id", "text"} <= set(names)
+    return {"cause", "effect"} <= set(names) or has_choices(names) or has_text
 
 
 def _from_rows(rows: Iterator[Row], task: Task) -> Iterator[Pair]:
@@ -77,8 +83,8 @@ def _from_rows(rows: Iterator[Row], task: Task) -> Iterator[Pair]:
             questions = list(parse_questions([row, *rows], task))
             require_answers(questions)
             yield from (q.pair(q.choices[q.answer or 0]) for q in questions)
-        elif task == "sct" and (text := " ".join(row.numbered("sentence")) or row.first("text")):
-            yield from _consecutive([text])
+        elif task == "sct" and any(parts := row.numbered("sentence") or [row.first("text")]):
+            yield from _consecutive([parts])
         else:
             raise UserError(
                 f"{row.where}: no pair among {list(row.fields)!s:.80}; give cause and effect "
@@ -156,6 +162,8 @@ def _paragraphs(head: Sequence[Line], lines: Iterable[Line]) -> Iterator[str]:
     return (" ".join(texts) for _, texts in groups)
 
 
-def _consecutive(texts: Iterable[str]) -> Iterator[Pair]:
-    for text in texts:
-        yield from itertools.starmap(Pair, itertools.pairwise(split_sentences(text)))
+def _consecutive(texts: Iterable[Sequence[str]]) -> Iterator[Pair]:
+    """Each sentence with the next, within texts that come in one or more parts."""
+    for parts in texts:
+        sentences = (sentence for part in parts for sentence in split_sentences(part))
+        yield from itertools.starmap(Pair, itertools.pairwise(sentences))

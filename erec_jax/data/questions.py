@@ -6,6 +6,7 @@ from typing import Any
 
 from coins_jax.core import tables
 from coins_jax.core.errors import UserError
+from coins_jax.core.sentences import split_sentences
 from erec_jax.data.records import Direction, Question, Task, text_key
 from erec_jax.data.rows import Row, named_rows
 
@@ -72,7 +73,9 @@ def question_to_json(question: Question) -> dict[str, Any]:
 def _question(row: Row, task: Task, label_base: int | None) -> Question:
     premise, choices = row.first("premise", "context"), row.numbered(*_CHOICES)
     context = [premise] if premise else row.numbered(*_CONTEXT)
-    if not context or not all(map(text_key, context)):
+    if premise and task == "sct":
+        context = split_sentences(premise)
+    if not all(context) or not text_key("".join(context)):
         raise UserError(f"{row.where}: the premise is missing or has an empty part; give {COLUMNS}")
     if len(choices) < 2 or not all(map(text_key, choices)):
         raise UserError(f"{row.where}: a choice is missing or empty; give choice1 and choice2")

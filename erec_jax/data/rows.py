@@ -54,7 +54,10 @@ def named_rows(
 
 
 def _row(line: Line, record: dict[str, Any]) -> Row:
-    texts = ("" if value is None else clean(str(value)) for value in record.values())
+    texts = (
+        clean(str(value)) if isinstance(value, str | int | float) else ""
+        for value in record.values()
+    )
     return Row(line.where, dict(zip(tables.column_names(record), texts, strict=True)))
 
 

@@ -16,8 +16,6 @@ from erec_jax.settings import DATA_PATHS, Settings
 
 SAMPLE = Path(__file__).parent.parent / "sample"
 _FIRST_NUMBER = re.compile(r"\D*0*[01]")
-# COPA's 1,000 questions in one file: the second half is the official test set.
-_ALL_OF_COPA = {str(number) for number in range(1, 1001)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +44,9 @@ def fingerprint(question: Question) -> str:
     return hash_texts(sorted(question.keys))
 
 
-def _without(questions: list[Question], others: Sequence[Question], *, ids: bool) -> list[Question]:
+def _without(
+    questions: Sequence[Question], others: Sequence[Question], *, ids: bool = False
+) -> list[Question]:
     keys = {key for other in others for key in other.keys}
     names = {other.id for other in others if other.id and ids}
     return [q for q in questions if q.id not in names and keys.isdisjoint(q.keys)]
@@ -54,7 +54,16 @@ def _without(questions: list[Question], others: Sequence[Question], *, ids: bool
 
 def _share_ids(*files: Sequence[Question]) -> bool:
     """Whether an id means the same in these files. It does not if each numbers its own rows."""
-    return not all(any(_FIRST_NUMBER.fullmatch(q.id) for q in file) for file in files)
+    return all(files) and not all(any(_FIRST_NUMBER.fullmatch(q.id) for q in f) for f in files)
+
+
+def _draw(questions: Sequence[Question], count: float, seed: int) -> list[Question]:
+    return draw(questions, list(map(fingerprint, questions)), math.ceil(round(count, 6)), seed)
+
+
+def _is_all_of_copa(questions: Sequence[Question]) -> bool:
+    ids = {q.id for q in questions if ".xml:" in q.where.lower()}
+    return ids == set(map(str, range(1, 1001))) and len(questions) == len(ids)
 
 
 def build_splits(settings: Settings) -> Splits:
@@ -62,49 +71,40 @@ def build_splits(settings: Settings) -> Splits:
     if not data.train:
         raise UserError("data.train is not set; name your questions with --config.data.train=PATH")
     named = {
-        name: list(read_questions(path, task))
+        name: list(read_questions(path, task)) if (path := getattr(data, name)) else []
         for name in ("train", "dev", "test")
-        if (path := getattr(data, name))
     }
-    pool, dev, test = named["train"], named.get("dev", []), named.get("test", [])
+    pool, dev, test = named.values()
     is_labelled = any(question.answer is not None for question in test)
     require_answers(pool + dev + (test if is_labelled else []))
 
-    def some(questions: list[Question], count: float) -> list[Question]:
-        return draw(questions, list(map(fingerprint, questions)), math.ceil(count), data.split_seed)
+    share, seed, split = settings.fine_tuning.held_out, data.split_seed, "named"
+    if task == "copa" and data.split == "7:3":
+        require_answers(test)
+        pool = list({fingerprint(question): question for question in pool + dev + test}.values())
+        dev, test, split = [], _draw(pool, 0.3 * len(pool), seed), "7:3"
+    elif not test and _is_all_of_copa(pool):
+        test, split = [question for question in pool if int(question.id) > 500], "official"
+    elif not test:
+        test, split = _draw(_without(pool, dev), share * len(pool), seed), "carved"
 
     def apart(
-        questions: list[Question], name: str, others: list[Question], source: str
+        questions: list[Question], name: str, others: list[Question], other: str
     ) -> list[Question]:
-        in_both = name in named and source in named
-        return _without(questions, others, ids=in_both and _share_ids(named[name], named[source]))
+        """Without `others`, counting those that go for another reason than being carved out."""
+        kept = _without(
+            questions, others, ids=split != "7:3" and _share_ids(named[name], named[other])
+        )
+        carved = set(map(id, questions)) & set(map(id, others))
+        removed[f"{name}_questions_in_{other}"] = len(questions) - len(kept) - len(carved)
+        return kept
 
-    share, split = settings.fine_tuning.held_out, "named" if test else "carved"
-    if task == "copa" and data.split == "7:3":
-        everything = pool + dev + test
-        require_answers(everything)
-        pool = list({fingerprint(question): question for question in everything}.values())
-        dev, test, split = [], some(pool, 3 * len(pool) / 10), "7:3"
-    elif (
-        not test
-        and task == "copa"
-        and {question.id for question in pool} == _ALL_OF_COPA
-        and data.train.endswith(".xml")
-    ):
-        test, split = [question for question in pool if int(question.id) > 500], "named"
-    elif not test:
-        test = some(_without(pool, dev, ids=False), share * len(pool))
-    unseen = apart(pool, "train", test, "test")
-    named_dev = len(dev)
-    dev = apart(dev, "dev", test, "test") if dev else some(unseen, round(share * len(unseen), 6))
+    removed: dict[str, int] = {}
+    pool = apart(pool, "train", test, "test")
+    dev = apart(dev or _draw(pool, share * len(pool), seed), "dev", test, "test")
     # Whole dev and test sets stay out of training, however few of their questions this run scores.
-    train = apart(unseen, "train", dev, "dev")
+    train = apart(pool, "train", dev, "dev")
     held_out = {pair.key for question in dev + test for pair in question.revealing_pairs()}
-    removed = {
-        "train_questions_in_test": len(pool) - len(unseen),
-        "train_questions_in_dev": len(unseen) - len(train),
-        "dev_questions_in_test": max(0, named_dev - len(dev)),
-    }
 
     splits = {}
     for name, questions in (("train", train), ("dev", dev), ("test", test)):
@@ -114,11 +114,11 @@ def build_splits(settings: Settings) -> Splits:
                 "more questions that the other splits lack"
             )
         most = getattr(data, f"max_{name}")
-        splits[name] = some(questions, most) if most else questions
+        splits[name] = _draw(questions, most, seed) if most else questions
     report = {
         "bundled_sample": data.sample,
         "test_split": split,
-        "inputs": {name: _content_hash(questions) for name, questions in named.items()},
+        "inputs": {name: _content_hash(found) for name, found in named.items() if found},
         "splits": {
             name: {"size": len(questions), "hash": hash_texts(sorted(map(fingerprint, questions)))}
             for name, questions in splits.items()

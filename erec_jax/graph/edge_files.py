@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 BLOCK = 2**23
 ARROW = "->"
-NUMBER = r"^\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?$"
+NUMBER = r"^-?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?$"
 # Names are stored at one width.
 LONGEST_NAME = 500
 _ROLES = (
@@ -108,10 +108,7 @@ def _layout(head: list[Line]) -> Layout | None:
     head = list(itertools.dropwhile(lambda line: _COMMENT.match(line.text), head))
     if not head:
         return None
-    delimiters = (
-        d for d in tables.DELIMITERS if 2 * sum(d in line.text for line in head) >= len(head)
-    )
-    delimiter = next(delimiters, " ")
+    delimiter = next((d for d in tables.DELIMITERS if mostly(d in line.text for line in head)), " ")
     is_quoted = delimiter not in "\t " or all(
         line.text.startswith('"') and line.text.count('"') >= 4 for line in head
     )
@@ -122,9 +119,12 @@ def _layout(head: list[Line]) -> Layout | None:
         found = [next((names.index(n) for n in role if n in names), None) for role in _ROLES]
         # "cause effect 12" is an edge, not a header.
         if None not in found[:2] and not any(re.match(NUMBER, cell.strip()) for cell in row):
-            if found[2] is None and len(row) == 3 and 2 not in found:
-                found[2] = (
-                    2 if all(re.match(NUMBER, r[-1].strip()) for r in rows[at + 1 :]) else None
+            if found[2] is None and any(
+                re.match(NUMBER, c) for n, c in enumerate(rows[-1]) if n not in found
+            ):
+                raise UserError(
+                    f"{head[at].where}: has a column of numbers but none named count; name the "
+                    "weights count, or leave that column out"
                 )
             columns = tuple(column for column in found if column is not None)
             return Layout(head[at].number + 1, delimiter, is_quoted, len(row), columns)
@@ -161,8 +161,17 @@ def _split(lines: pa.Array, layout: Layout) -> pa.ListArray:
     return pc.split_pattern(lines, layout.delimiter)
 
 
+def _numbers(cells: pa.Array) -> Float[np.ndarray, " cells"]:
+    """NaN where a cell is no number."""
+    cells = pc.ascii_trim_whitespace(cells)
+    try:
+        return cells.cast(pa.float64()).to_numpy()
+    except pa.ArrowInvalid:
+        return _numbers(pc.if_else(pc.match_substring_regex(cells, NUMBER), cells, "nan"))
+
+
 def _parse(lines: pa.Array, block: Line, layout: Layout) -> Edges:
-    lines = pc.ascii_rtrim(lines, layout.delimiter + " ")
+    lines = pc.ascii_rtrim(lines, layout.delimiter + " \t")
     rows = np.flatnonzero(pc.binary_length(lines))
 
     def refuse(faulty: Bool[np.ndarray, " rows"] | pa.Array, remedy: str) -> None:
@@ -178,16 +187,8 @@ def _parse(lines: pa.Array, block: Line, layout: Layout) -> Edges:
     refuse(wrong, f"give it {layout.cells} cells like the first row")
     causes, effects, *rest = (cells.take(offsets[rows] + column) for column in layout.columns)
 
-    weights = np.ones(len(rows))
-    if rest:
-        try:
-            weights = pc.ascii_trim_whitespace(rest[0]).cast(pa.float64()).to_numpy()
-        except pa.ArrowInvalid:
-            is_number = pc.match_substring_regex(pc.ascii_trim_whitespace(rest[0]), NUMBER)
-            weights = np.where(is_number, 1, np.nan)
-        refuse(
-            ~np.isfinite(weights) | (weights < 0), "write its count as a number such as 3 or 0.5"
-        )
+    weights = _numbers(rest[0]) if rest else np.ones(len(rows))
+    refuse(~((weights >= 0) & (weights < 1e100)), "write its count as a number such as 3 or 0.5")
 
     ambiguous = 0
     if layout.columns[0] == layout.columns[1]:

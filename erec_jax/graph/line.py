@@ -36,9 +36,7 @@ def line(
     draw_edge = Sampler(weights.data)
     steps = math.ceil(sample_count(nodes, settings) / EDGES_PER_STEP)
     shape = min(steps, STEPS_PER_CHUNK), EDGES_PER_STEP
-    pairs = np.broadcast_to(
-        np.float32([1, *[-1] * settings.negatives]), (*shape, 1, settings.negatives + 1)
-    )
+    pairs = np.tile(np.array([1] + [-1] * settings.negatives, np.float32), (*shape, 1, 1))
 
     def chunks() -> Iterator[tuple[Groups, np.ndarray]]:
         for first in range(0, steps, shape[0]):

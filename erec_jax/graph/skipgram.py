@@ -40,7 +40,7 @@ class Sampler:
 def loss(
     centres: Float[Array, "groups centres width"],
     contexts: Float[Array, "groups contexts width"],
-    pairs: Float[Array, "groups centres contexts"],
+    pairs: Float[Array | np.ndarray, "groups centres contexts"],
 ) -> Float[Array, ""]:
     scores = jnp.einsum("gnw,gmw->gnm", centres, contexts)
     return -(abs(pairs) * jax.nn.log_sigmoid(jnp.sign(pairs) * scores)).sum()

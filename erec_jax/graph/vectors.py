@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +17,8 @@ from coins_jax.core.errors import UserError
 FORMAT_VERSION = 1
 # PGR's nodes are predicates with a role.
 ROLE = "_subj"
+# A name may hold spaces, but this is rather a vector that is too long.
+_ENDS_IN_NUMBER = re.compile(r"\s-?\d*\.\d+([eE][-+]?\d+)?$")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,12 +102,7 @@ def _from_text(path: tables.Path) -> Vectors:
                 f"{line.where}: not a vector; write a name and {width or 'its'} numbers with "
                 "spaces between them"
             ) from error
-        # A name may hold spaces, but this is more likely a vector that is too long.
-        if (
-            " " in name
-            and name.rpartition(" ")[2].lstrip("-").replace(".", "", 1).isdecimal()
-            and "." in name
-        ):
+        if _ENDS_IN_NUMBER.search(name):
             raise UserError(f"{line.where}: more than {width} numbers; give every vector {width}")
         names.append(name)
     if not rows or promised not in (None, len(rows)):

@@ -41,7 +41,7 @@ def test_twenty_steps_with_warm_up_match_numpy(make):
     rng, steps = np.random.default_rng(0), 20
     want = {"kernel": rng.normal(size=(3, 4)), "bias": rng.normal(size=4)}
     got = jax.tree.map(jnp.float32, want)
-    m, v = ({name: 0 for name in want} for _ in "mv")
+    m, v = (dict.fromkeys(want, 0) for _ in "mv")
     optimizer = make(TRAINING, steps, warmup=0.1)
     state, update = optimizer.init(got), jax.jit(optimizer.update)
     for k in range(steps):

@@ -10,7 +10,7 @@ from coins_jax.core.batching import map_in_batches
 from coins_jax.core.errors import UserError
 from coins_jax.core.stages import Stage
 
-CONFIG = {"identity": {"seed": 0}}
+CONFIG = {"system": "coins", "identity": {"seed": 0}}
 
 
 def run_all(workdir, code="v1", failing=None, redo=None, reuse=False):

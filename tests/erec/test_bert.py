@@ -84,7 +84,10 @@ def test_real_weights_match_pytorch_heads_included():
     name = "google-bert/bert-base-uncased"
     found, tokenizer = pretrained.find(name), transformers.AutoTokenizer.from_pretrained(name)
     sequencer = Sequencer(found.vocabulary, 512, None, "textblob", "first")
-    pairs = [("She had dropped the cup.", "It shattered."), ("Zoë's café shut!", "We left, 3.50 up.")]
+    pairs = [
+        ("She had dropped the cup.", "It shattered."),
+        ("Zoë's café shut!", "We left, 3.50 up."),
+    ]
     sequences = [sequencer.join(*sequencer.texts(pair).values()) for pair in pairs]
     for pair, sequence in zip(pairs, sequences, strict=True):
         assert sequence.tokens.tolist() == tokenizer(*pair)["input_ids"]
@@ -96,7 +99,7 @@ def test_real_weights_match_pytorch_heads_included():
 @settings(max_examples=15)
 @given(st.lists(st.integers(3, 12), min_size=1, max_size=4), st.sampled_from([0, 0.3, 1]))
 def test_the_k_encoder_matches_numpy(trained, lengths, event_share):
-    architecture, params = trained
+    _, params = trained
     rng = np.random.default_rng(lengths)
     sequences = [random_sequence(rng, length, event_share) for length in lengths]
     for sequence, found in zip(sequences, unpacked(*trained, sequences, TABLE), strict=True):
@@ -147,7 +150,8 @@ def test_a_folder_with_a_cased_vocab_txt_and_no_heads_loads(tmp_path):
     assert found.vocabulary.encode(["Cup cup [SEP]"])[0].ids == [6, 5, 1, 1, 1]
     assert found.params().keys() == {"encoder"}
     np.testing.assert_array_equal(
-        found.params()["encoder"]["pooler"]["kernel"], reference.pooler.dense.weight.T.float().detach()
+        found.params()["encoder"]["pooler"]["kernel"],
+        reference.pooler.dense.weight.T.float().detach(),
     )
 
 

@@ -105,7 +105,9 @@ def test_masked_word_and_next_sentence_losses_match_pytorch():
     words, follows = [], []
     for each in batch:
         out = reference(**as_torch(each.sequence))
-        words.append(-out.prediction_logits[0].log_softmax(1)[each.masked_places, each.masked_tokens])
+        words.append(
+            -out.prediction_logits[0].log_softmax(1)[each.masked_places, each.masked_tokens]
+        )
         follows.append(-out.seq_relationship_logits[0].log_softmax(0)[int(each.is_swapped)])
     want = torch.cat(words).mean() + torch.stack(follows).mean()
     want.backward()
@@ -153,10 +155,17 @@ def test_corruption_has_the_papers_rates():
     for index, each in zip(chosen, batch, strict=True):
         whole = SEQUENCER.join(*PAIRS[index])
         assert each.is_swapped or (each.sequence.events == whole.events).all()
-    true, shown = joined(lambda e: e.masked_tokens), joined(lambda e: e.sequence.tokens[e.masked_places])
-    assert len(true) / sum(len(e.sequence.tokens) - 3 for e in batch) == pytest.approx(0.15, abs=0.01)
+    true, shown = (
+        joined(lambda e: e.masked_tokens),
+        joined(lambda e: e.sequence.tokens[e.masked_places]),
+    )
+    assert len(true) / sum(len(e.sequence.tokens) - 3 for e in batch) == pytest.approx(
+        0.15, abs=0.01
+    )
     assert not np.isin(true, [VOCABULARY.cls, VOCABULARY.sep]).any()
-    assert [np.mean(shown == VOCABULARY.mask), np.mean(shown == true)] == pytest.approx([0.8, 0.1], abs=0.015)
+    assert [np.mean(shown == VOCABULARY.mask), np.mean(shown == true)] == pytest.approx(
+        [0.8, 0.1], abs=0.015
+    )
     true, shown = joined(lambda e: e.sequence.events), joined(lambda e: e.shown_events)
     assert (shown[true < 0] < 0).all()
     assert candidates.tolist() == sorted(set(true[true >= 0]))
@@ -169,7 +178,7 @@ def test_stage_two_gives_the_same_losses_on_any_mesh_and_under_accumulation():
     dev = Labelled(QUESTIONS, ANSWERS)
     training = dataclasses.replace(STAGE_TWO, batch_size=20)
     task = pretraining.pretraining_task(config, TABLE, training, SEQUENCER, PAIRS, dev, seed=0)
-    params = {MODEL: pretraining.Architecture(pretraining.Pretrainer, config).random_params(0)}
+    params = {MODEL: pretraining.Architecture(pretraining.Pretrainer, config).start_from({}, 0)}
     assert len(task.batch(0)[MODEL].candidates) > 1
 
     def losses(hardware):
@@ -181,7 +190,9 @@ def test_stage_two_gives_the_same_losses_on_any_mesh_and_under_accumulation():
     assert losses(Hardware(make_mesh(MeshShape(2, 2)))) == pytest.approx(want, abs=1e-4)
 
 
-sizes = st.builds(Shape, st.integers(1, 600), st.integers(1, 5), st.integers(1, 50), st.integers(0, 9))
+sizes = st.builds(
+    Shape, st.integers(1, 600), st.integers(1, 5), st.integers(1, 50), st.integers(0, 9)
+)
 
 
 @given(st.lists(sizes, min_size=1, max_size=8))
