@@ -3,10 +3,12 @@
 import json
 import re
 import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
 
+import erec_jax.cli
 from coins_jax.cli import main
 from coins_jax.core.configs import read_config
 
@@ -22,7 +24,9 @@ SHRUNK = [
 ]
 
 
-@pytest.mark.parametrize("flags", re.findall(r"^python launch/train.py (.*DATA.*)", RESULTS, re.M))
+@pytest.mark.parametrize(
+    "flags", re.findall(r"^python launch/train.py (.*COINS_JAX_DATA.*)", RESULTS, re.M)
+)
 def test_published_commands_run_at_tiny_size(flags, real_data, tmp_path, capsys):
     written = [flag.replace("$COINS_JAX_DATA", str(real_data)) for flag in shlex.split(flags)]
     assert main(["train", *written, *SHRUNK, f"--workdir={tmp_path}"]) == 0
@@ -30,9 +34,27 @@ def test_published_commands_run_at_tiny_size(flags, real_data, tmp_path, capsys)
     assert json.loads((tmp_path / "results.json").read_text())["outputs"]["stories"] == 2
 
 
-def test_every_setting_is_described():
-    page = (ROOT / "docs/configuration.md").read_text()
-    keys = {
-        re.sub(r"^(annotator|training)\.", "", k) for k in read_config("coins", ROOT / "configs")
-    }
+def test_erecs_published_commands_run_at_tiny_size(real_data, tmp_path, monkeypatch, capsys):
+    script = re.search(r"```sh\n(DATA=.*?)```", RESULTS, re.S)[1].replace("0 1 2 3 4", "0 1")
+    # The shell expands the script, and these stand-ins print each command's arguments.
+    printing = 'show() { printf "%q " "$@"; echo; }; python() { shift; show train "$@"; }\n'
+    script = printing + script.replace("erec-jax", "show")
+    graph, *trains = map(
+        shlex.split, subprocess.check_output(["bash", "-c", script], text=True).splitlines()
+    )
+    monkeypatch.chdir(tmp_path)
+    assert erec_jax.cli.main(graph) == 0
+    assert len(trains) == 7
+    shrunk = [f"--config.data.max_{name}=8" for name in ("train", "dev", "test", "pairs")]
+    # Of the runs with a second seed, the one that uses the most.
+    for flags in trains[::2] + trains[5:6]:
+        assert erec_jax.cli.main([*flags, "--config=erec:tiny", *shrunk]) == 0
+        assert re.search(r"accuracy [\d.]+% .* on 8 test questions", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(("system", "folder"), [("coins", "docs"), ("erec", "docs/erec")])
+def test_every_setting_is_described(system, folder):
+    page = (ROOT / folder / "configuration.md").read_text()
+    section = r"^(annotator|training|embedding|pretraining|copa|sct)\."
+    keys = {re.sub(section, "", key) for key in read_config(system, ROOT / "configs")}
     assert not [key for key in keys if f"`{key}`" not in page]

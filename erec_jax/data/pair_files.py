@@ -44,7 +44,7 @@ def parse_pairs(path: tables.Path, task: Task) -> Iterator[Pair]:
         return (_phrases(*match.groups()) for match in matches if match)
     if mostly(bool(_CAUSE_SET.match(line.text)) for line in head):
         return _from_cause_sets(lines)
-    if mostly(line.text.count("\t") == 2 and bool(_mode(line)) for line in head):
+    if mostly(line.text.rstrip().count("\t") == 2 and bool(_mode(line)) for line in head):
         return _from_causalbank(lines)
     if mostly(bool(_TRIPLE.match(line.text)) for line in head):
         return _from_triples(lines)
@@ -141,10 +141,14 @@ def _mode(line: Line) -> str | None:
 def _from_causalbank(lines: Iterable[Line]) -> Iterator[Pair]:
     modes: dict[str, str | None] = {}
     for line in tables.filled(lines):
-        connective, *sides = line.text.split("\t")
+        # As published it is not quoted, and a clause may open with a lone quotation mark.
+        cells = (
+            tables.split_cells(line.text, "\t") if line.text[0] == '"' else line.text.split("\t")
+        )
+        connective, sides = cells[0], cells[1:3]
         if connective not in modes:
             modes[connective] = _mode(line)
-        if len(sides) != 2:
+        if len(sides) != 2 or "".join(cells[3:]).strip():
             raise UserError(f"{line.where}: not three cells; write connective TAB left TAB right")
         if not modes[connective]:
             raise UserError(

@@ -114,24 +114,13 @@ def _layout(head: list[Line]) -> Layout | None:
     )
     rows = [tables.trimmed(_cells(line.text, delimiter, is_quoted)) for line in head]
 
-    for at, row in enumerate(rows):
-        names = tables.column_names(row)
-        found = [next((names.index(n) for n in role if n in names), None) for role in _ROLES]
-        # "cause effect 12" is an edge, not a header.
-        if None not in found[:2] and not any(re.match(NUMBER, cell.strip()) for cell in row):
-            if found[2] is None and any(
-                re.match(NUMBER, c) for n, c in enumerate(rows[-1]) if n not in found
-            ):
-                raise UserError(
-                    f"{head[at].where}: has a column of numbers but none named count; name the "
-                    "weights count, or leave that column out"
-                )
-            columns = tuple(column for column in found if column is not None)
-            return Layout(head[at].number + 1, delimiter, is_quoted, len(row), columns)
-        # Only titles may stand above a header.
-        if len(row) > 1 and (delimiter != " " or len(row) == len(rows[-1])):
+    for line, row in zip(head, rows, strict=True):
+        if columns := _named_columns(line, row, rows[-1]):
+            return Layout(line.number + 1, delimiter, is_quoted, len(row), columns)
+        # Only titles may stand above a header, and this is as full as an edge.
+        if sum(map(bool, row)) == sum(map(bool, rows[-1])):
             break
-    if mostly(ARROW in row[0] and bool(re.match(NUMBER, "".join(row[1:2]))) for row in rows):
+    if mostly(ARROW in row[0] and any(map(_is_number, row[1:2])) for row in rows if row):
         return Layout(head[0].number, delimiter, False, len(rows[0]), (0, 0, 1))
     if len(rows[0]) not in (2, 3):
         raise UserError(
@@ -139,6 +128,28 @@ def _layout(head: list[Line]) -> Layout | None:
             "count, or name those columns in a header"
         )
     return Layout(head[0].number, delimiter, is_quoted, len(rows[0]), tuple(range(len(rows[0]))))
+
+
+def _is_number(cell: str) -> bool:
+    return bool(re.match(NUMBER, cell.strip()))
+
+
+def _named_columns(line: Line, row: list[str], edge: list[str]) -> tuple[int, ...]:
+    """The columns that `row` names, if it is the header above `edge`."""
+    names = tables.column_names(row)
+    found = [next((names.index(name) for name in role if name in names), None) for role in _ROLES]
+    columns = tuple(column for column in found if column is not None)
+    # "cause effect 12" is an edge.
+    if len(columns) < 2 or any(map(_is_number, row)):
+        return ()
+    if None in found[:2]:
+        raise UserError(f"{line.where}: this header lacks an end; name columns cause and effect")
+    if found[2] is None and any(_is_number(c) for at, c in enumerate(edge) if at not in columns):
+        raise UserError(
+            f"{line.where}: has a column of numbers but none named count; name the weights count, "
+            "or leave that column out"
+        )
+    return columns
 
 
 def _cells(text: str, delimiter: str, is_quoted: bool) -> list[str]:

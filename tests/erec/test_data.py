@@ -115,6 +115,7 @@ def test_published_questions(real_data):
         ("p.jsonl", '{"cause": "The cup fell.", "effect": "It broke."}'),
         ("q.csv", f"{HEADER},answer\nIt broke.,It flew.,The cup fell.,cause,2\n"),
         ("bank.txt", "because\tit broke ,\tthe cup fell .\n"),
+        ("bank.txt", '"because"\t"it broke"\t"the cup fell"\t\n'),
         ("bank.txt", ", so\tthe cup fell\tit broke .\n"),
         ("because_mode/on_the_back_of", "on the back of\tit broke\tthe cup fell\n"),
         ("therefore_mode.txt", "whereupon\tthe cup fell\tit broke\n"),

@@ -121,6 +121,7 @@ def test_a_bad_edge_is_named_by_its_line(saved, monkeypatch, line, message, bloc
     [
         ("", "no edges"),
         ("cause,effect\n", "no edges"),
+        ("effect,count\na,3\n", ":1: this header lacks an end"),
         ("from,to,year\na,b,2020\n", "none named count"),
     ],
 )
