@@ -9,6 +9,7 @@ import numpy as np
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
 
 from coins_jax.core.errors import UserError
+from coins_jax.core.tokenizing import verbatim
 from coins_jax.layouts import Markers, Tokens, unpad, whole_rules
 
 END = "<|endoftext|>"
@@ -18,11 +19,7 @@ ADDED = [f"[{field.name.upper()}]" for field in dataclasses.fields(Markers)[1:]]
 class Vocabulary:
     def __init__(self, tokenizer: Tokenizer):
         tokenizer.add_special_tokens([END, *ADDED])
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        # A "[SEP]" in someone's story is text, not a marker.
-        tokenizer.encode_special_tokens = True
-        self.tokenizer = tokenizer
+        self.tokenizer = verbatim(tokenizer)
         ids = tokenizer.get_vocab()
         self.size = max(ids.values()) + 1
         self.marks = Markers(*(ids[token] for token in (END, *ADDED)))

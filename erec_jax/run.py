@@ -94,7 +94,7 @@ class Run:
         return self.trained(FINE_TUNING, Architecture(Chooser, self.config).shapes)
 
     def history(self, name: str) -> set[str]:
-        """The digests of the keys that the run has `trained` on, or has `held_out`."""
+        """Digests of the keys of what was `trained` on, `chosen_on` (dev) or `held_out`."""
         return set(read_json(self.workdir / HISTORY)[name])
 
     def predict(self, questions: Sequence[Question]) -> list[dict[str, Any]]:

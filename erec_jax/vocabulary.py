@@ -8,17 +8,14 @@ from typing import Any, Self
 from tokenizers import BertWordPieceTokenizer, Encoding, Tokenizer
 
 from coins_jax.core.errors import UserError
+from coins_jax.core.tokenizing import verbatim
 
 SPECIAL = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
 
 class Vocabulary:
     def __init__(self, tokenizer: Tokenizer):
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        # A "[SEP]" in someone's question is text, not a marker.
-        tokenizer.encode_special_tokens = True
-        self.tokenizer = tokenizer
+        self.tokenizer = verbatim(tokenizer)
         ids = tokenizer.get_vocab()
         self.size = max(ids.values()) + 1
         self.cls, self.sep, self.mask = ids["[CLS]"], ids["[SEP]"], ids["[MASK]"]

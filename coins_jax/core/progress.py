@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from tqdm import tqdm
 
@@ -17,11 +17,21 @@ def log_beside_bars(logger: logging.Logger) -> None:
     logger.setLevel(logging.INFO)
 
 
-def progress(name: str, total: int | None, unit: str, done: int = 0) -> tqdm:
+def progress(
+    name: str, total: int | None, unit: str, done: int = 0, items: Iterable | None = None
+) -> tqdm:
+    """A bar to update, or one that counts `items` and shows only if taking them is slow."""
     # In a log file every refresh stays, so refresh seldom there.
     seconds = 0.2 if sys.stderr.isatty() else 30
     return tqdm(
-        desc=name, total=total, initial=done, unit=unit, mininterval=seconds, smoothing=0.05
+        items,
+        desc=name,
+        total=total,
+        initial=done,
+        unit=unit,
+        mininterval=seconds,
+        smoothing=0.05,
+        delay=0 if items is None else 3,
     )
 
 

@@ -23,6 +23,7 @@ _NOT_DATA = re.compile(
     r"[.]|~\$|(readme|licen[sc]e|copying|notice|thumbs\.db|desktop\.ini)\b", re.I
 )
 _NOT_UTF8 = re.compile("[\0\udc80-\udcff]")
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 _log = logging.getLogger(__name__)
 
@@ -112,6 +113,10 @@ def parse_json(line: Line) -> dict[str, Any]:
         record = json.loads(line.text)
     except json.JSONDecodeError as error:
         raise UserError(f"{line.where}: bad JSON ({error.msg}); write one object a line") from error
+    if "\\ud" in line.text.lower() and _HALF_CHARACTER.search(
+        json.dumps(record, ensure_ascii=False)
+    ):
+        raise UserError(f"{line.where}: a \\u escape stands for half a character; remove it")
     if not isinstance(record, dict):
         raise UserError(f"{line.where}: not a JSON object; write one object a line")
     return record

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from coins_jax.core import tables
 from coins_jax.core.errors import UserError
+from coins_jax.core.progress import progress
 from coins_jax.core.sentences import detokenize, ends_sentence
 from erec_jax.data.pair_files import parse_pairs
 from erec_jax.data.records import Pair, Task
@@ -33,7 +34,7 @@ class PairStream:
     def _keyed(self) -> Iterator[tuple[str, Pair]]:
         for file in self.files:
             before = self.counts["read"]
-            for pair in parse_pairs(file, self.task):
+            for pair in progress(file.name, None, "pair", items=parse_pairs(file, self.task)):
                 self.counts["read"] += 1
                 if (key := pair.key) in self.held_out:
                     self.counts["in_dev_or_test"] += 1

@@ -13,6 +13,7 @@ from jaxtyping import Bool, Float, Int
 
 from coins_jax.core import tables
 from coins_jax.core.errors import UserError
+from coins_jax.core.progress import progress
 from coins_jax.core.tables import Line, mostly
 from erec_jax.graph.edges import Graph, from_edges
 
@@ -93,7 +94,7 @@ def _tokens(ids: pa.Array, vocabulary: str, path: str) -> pa.Array:
 
 def _read_file(path: tables.Path) -> Iterator[Edges]:
     layout = None
-    for block in tables.read_blocks(path, BLOCK):
+    for block in progress(path.name, None, "block", items=tables.read_blocks(path, BLOCK)):
         lines = pc.split_pattern(pa.array([block.text]), "\n").flatten()
         if layout is None:
             numbered = (Line(path, n, text.as_py()) for n, text in enumerate(lines, block.number))
@@ -212,10 +213,8 @@ def _parse(lines: pa.Array, block: Line, layout: Layout) -> Edges:
         ambiguous = len(clear) - len(rows)
 
     encoded = pa.concat_arrays([causes, effects]).dictionary_encode()
-    names, ends = (
-        pc.ascii_trim_whitespace(encoded.dictionary),
-        encoded.indices.to_numpy().reshape(2, -1),
-    )
+    names = pc.ascii_trim_whitespace(encoded.dictionary)
+    ends = encoded.indices.to_numpy().reshape(2, -1)
     lengths = pc.utf8_length(names).to_numpy()
     if (unfit := (lengths == 0) | (lengths > LONGEST_NAME)).any():
         refuse(unfit[ends].any(0), f"give each node a name of 1 to {LONGEST_NAME} characters")

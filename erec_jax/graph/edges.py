@@ -11,7 +11,6 @@ from jaxtyping import Float, Int
 
 from coins_jax.core.batching import windows
 from coins_jax.core.errors import UserError
-from coins_jax.core.progress import progress
 from erec_jax.data.records import Pair
 from erec_jax.events import TaggerName, find_events
 
@@ -39,14 +38,12 @@ def write_verb_graph(pairs: Iterable[Pair], tagger: TaggerName, file: TextIO) ->
     """Writes an edge from each verb of a cause to each verb of its effect, counted over pairs."""
     edges: collections.Counter[tuple[str, str]] = collections.Counter()
     used = 0
-    with progress("graph", None, "pair") as bar:
-        for window in windows(pairs, 1000):
-            events = find_events([text for pair in window for text in pair], tagger)
-            lemmas = [{event.lemma for event in found} for found in events]
-            for causes, effects in zip(lemmas[::2], lemmas[1::2], strict=True):
-                edges.update(itertools.product(causes, effects))
-                used += bool(causes and effects)
-            bar.update(len(window))
+    for window in windows(pairs, 1000):
+        events = find_events([text for pair in window for text in pair], tagger)
+        lemmas = [{event.lemma for event in found} for found in events]
+        for causes, effects in zip(lemmas[::2], lemmas[1::2], strict=True):
+            edges.update(itertools.product(causes, effects))
+            used += bool(causes and effects)
     if not edges:
         raise UserError("no pair has a verb on both sides, so there is no graph; name more pairs")
     file.writelines(f"{cause}\t{effect}\t{n}\n" for (cause, effect), n in sorted(edges.items()))

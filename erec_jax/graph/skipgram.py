@@ -43,7 +43,7 @@ def loss(
     pairs: Float[Array | np.ndarray, "groups centres contexts"],
 ) -> Float[Array, ""]:
     scores = jnp.einsum("gnw,gmw->gnm", centres, contexts)
-    return -(abs(pairs) * jax.nn.log_sigmoid(jnp.sign(pairs) * scores)).sum()
+    return -(jnp.abs(pairs) * jax.nn.log_sigmoid(jnp.sign(pairs) * scores)).sum()
 
 
 @jax.jit(donate_argnums=0)

@@ -144,6 +144,8 @@ def test_init_from_skips_the_earlier_stages_and_stands_alone(workdir, tmp_path, 
     (tmp_path / "seen.csv").write_text(OWN + f"{effect},{cause},No.,cause,1\n")
     message = refused(*flags, *SPLITS[:2], f"--config.data.test={tmp_path / 'seen.csv'}")
     assert "seen.csv:6: init_from trained on a pair" in message
+    swapped = [SPLITS[0], f"--config.data.test={SAMPLE}/copa_dev.csv"]
+    assert "copa_dev.csv:2: init_from chose its checkpoint" in refused(*flags, *swapped)
 
     run(*flags)
     assert list(results(tmp_path / "next")["stages"]) == ["embeddings", "fine_tuning", "evaluation"]

@@ -81,6 +81,7 @@ def test_a_label_base_that_the_values_show_is_used(saved, labels, want):
         (f"{HEADER}\nA.,B.,C.,why\n", ":2: the direction is 'why'"),
         (f"{HEADER}\nA.,,C.,cause\n", ":2: a choice is missing"),
         ('{"premise": ["A."], "choice1": "B.", "choice2": "C."}', ":1: the premise is missing"),
+        ('{"premise": "Cut off \\ud83d"}', ":1: .* half a character"),
         ("premise,choice1,choice3\nA.,B.,C.\n", ":2: has choice1, choice3"),
         ("sentence1,sentence2,ending1,ending2\nA.,B.,C.,D.\n", ":2: .*task=sct"),
         ("<copa-corpus>\n<item><p>A.</item>\n", ":2: bad XML"),

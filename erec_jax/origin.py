@@ -1,0 +1,83 @@
+"""The model that a run starts from: published, random, or an earlier run's stage 2."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from jaxtyping import PyTree
+
+from coins_jax.core import files, stages
+from coins_jax.core.errors import UserError
+from erec_jax import pretrained
+from erec_jax.bert import BertConfig
+from erec_jax.corpus_stages import read_tagged
+from erec_jax.data.splits import Splits
+from erec_jax.pretraining import Pretrainer
+from erec_jax.run import PRETRAINING, Run, digests
+from erec_jax.settings import Settings
+from erec_jax.training import Architecture
+from erec_jax.vocabulary import Vocabulary
+
+logger = logging.getLogger(__name__)
+
+
+class Origin(NamedTuple):
+    """The model that a run starts from, and what identifies it."""
+
+    bert: BertConfig
+    vocabulary: Vocabulary
+    params: Callable[[], PyTree]
+    hash: str
+
+
+def open_earlier_run(settings: Settings, splits: Splits) -> Run:
+    workdir = Path(settings.init_from).expanduser()
+    stored = stages.read_run_config(workdir, "erec")["settings"]
+    if stored["method"] == "bert" or stored["init_from"]:
+        raise UserError(f"init_from={workdir} did not run stage 2; name a workdir that did")
+    for key in ("method", "tagger", "alignment", "upstream_seed"):
+        if stored[key] != getattr(settings, key):
+            raise UserError(f"init_from={workdir} has {key}={stored[key]}; set the same here")
+    earlier = Run.open(workdir, PRETRAINING)
+    chosen_on = earlier.history("chosen_on")
+    for question in splits.test:
+        if not chosen_on.isdisjoint(digests(question.keys)):
+            raise UserError(
+                f"{question.where}: init_from chose its checkpoint by this test question; "
+                "keep that run's split, or train without init_from"
+            )
+    if not digests(splits.held_out) <= earlier.history("held_out"):
+        trained = {pair.key for pair in read_tagged(workdir)[0]}
+        for question in splits.dev + splits.test:
+            if any(pair.key in trained for pair in question.revealing_pairs()):
+                raise UserError(
+                    f"{question.where}: init_from trained on a pair of this dev or test question; "
+                    "remove the question, or train without init_from"
+                )
+        if settings.method == "erec":
+            logger.warning("The graph of init_from was built without leaving out these questions.")
+    return earlier
+
+
+def find_origin(settings: Settings, splits: Splits, earlier: Run | None) -> Origin:
+    if earlier:
+        identity = stages.read_run_config(earlier.workdir, "erec")["identity"]
+        summary = stages.read_record(earlier.workdir, PRETRAINING)["summary"]
+        digest = files.hash_texts([repr(identity), repr(summary)])
+        return Origin(earlier.bert, earlier.vocabulary, lambda: pretrained_encoder(earlier), digest)
+    if settings.model == "random":
+        vocabulary = Vocabulary.learn(
+            (t for q in splits.train for t in (q.premise, *q.choices)), 1000
+        )
+        bert = BertConfig(vocabulary.size, layers=2, width=32, heads=2, inner_width=64)
+        return Origin(bert, vocabulary, dict, "random")
+    found = pretrained.find(settings.model)
+    return Origin(found.config, found.vocabulary, found.params, files.hash_files(found.files))
+
+
+def pretrained_encoder(run: Run) -> PyTree:
+    """The encoder that did best in the run's stage 2."""
+    return run.trained(
+        PRETRAINING, {"encoder": Architecture(Pretrainer, run.config).shapes["encoder"]}
+    )
