@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.multiclass import OneVsRestClassifier
+from threadpoolctl import threadpool_limits
 
 from coins_jax.core.errors import UserError
 from erec_jax.events import AUXILIARIES, TaggerName, find_verbs
@@ -32,6 +33,8 @@ def verb_f1(data: Path, tagger: TaggerName) -> float:
     return 2 * len(gold & found) / (len(gold) + len(found))
 
 
+# The matrices are so small that threads only wait for each other.
+@threadpool_limits.wrap(limits=1)
 def wiki_micro_f1(data: Path, algorithm: Algorithm, seed: int, splits: int) -> tuple[float, float]:
     """With half the pages labelled: over the pages that have a vector, and over all of them."""
     graph = read_graph(str(data / "graphs/Wiki_edgelist.txt"))

@@ -136,7 +136,7 @@ def test_windows_form_after_thinning(places):
     assert set(zip(*deepwalk.window_pairs(kept, reach).nonzero(), strict=True)) == want
 
 
-# One split of DeepWalk's vectors scores within about a point of the mean that the manual reports.
+# Two splits of DeepWalk's vectors score within about a point of the mean that the manual reports.
 @pytest.mark.parametrize(("algorithm", "least"), [("deepwalk", 63), ("line", 52)])
 def test_wiki_pages_are_classified_as_published(real_data, algorithm, least):
     assert wiki_micro_f1(real_data, algorithm, seed=0, splits=2)[0] >= least
