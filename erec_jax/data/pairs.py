@@ -3,11 +3,11 @@
 import collections
 import hashlib
 import heapq
-import itertools
 import os
 from collections.abc import Collection, Iterable, Iterator
 
 from coins_jax.core import tables
+from coins_jax.core.batching import windows
 from coins_jax.core.errors import UserError
 from coins_jax.core.progress import progress
 from coins_jax.core.sentences import detokenize, ends_sentence
@@ -56,9 +56,9 @@ class PairStream:
                 yield hashlib.blake2b(f"{seed} {key}".encode(), digest_size=8).digest(), pair
 
         kept: list[tuple[bytes, Pair]] = []
-        stream = ranked()
-        while more := list(itertools.islice(stream, count or MOST_PAIRS + 1)):
-            kept = heapq.nsmallest(count or MOST_PAIRS + 1, {*kept, *more})
+        size = count or MOST_PAIRS + 1
+        for more in windows(ranked(), size):
+            kept = heapq.nsmallest(size, {*kept, *more})
             if len(kept) > MOST_PAIRS:
                 raise UserError(
                     f"data.pairs holds over {MOST_PAIRS:,} pairs; sample fewer with "
