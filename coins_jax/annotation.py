@@ -2,16 +2,18 @@
 
 import functools
 import logging
-import shutil
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
+from etils.epath import Path
+
 from coins_jax import costs, rules
-from coins_jax.core import stages
+from coins_jax.core import hosts, stages
+from coins_jax.core.checkpoints import Checkpoint
 from coins_jax.core.errors import UserError
 from coins_jax.core.files import write_lines
 from coins_jax.core.stages import Stage
+from coins_jax.core.trainer import Trainer
 from coins_jax.data import silver
 from coins_jax.data.records import RELATIONS, Story
 from coins_jax.data.silver import RuleSets
@@ -33,7 +35,8 @@ def silver_stages(run: Run, corpus: Corpus, start: Start) -> list[Stage]:
         annotator = Stage(ANNOTATOR, functools.partial(_adopt_annotator, start.earlier))
     elif corpus.annotator_train:
         train = functools.partial(_train_annotator, run, corpus, start)
-        annotator = Stage(ANNOTATOR, train, costs.annotator(settings, corpus.annotator_train))
+        tokens = costs.annotator(settings, corpus.annotator_train)
+        annotator = Stage(ANNOTATOR, train, tokens, rehearsal=lambda: _trainer(run, corpus))
     else:
         raise UserError(
             "data.glucose is not set; name GLUCOSE's files with --config.data.glucose=PATH, "
@@ -51,7 +54,9 @@ def has_annotator(run: Run) -> bool:
 
 
 def stored_rules(run: Run) -> dict[str, RuleSets]:
-    return silver.read_silver(str(run.workdir / SILVER / SILVER_FILE), run.settings.rules)
+    """None are stored in an export."""
+    path = run.workdir / SILVER / SILVER_FILE
+    return silver.read_silver(str(path), run.settings.rules) if path.parent.exists() else {}
 
 
 def lacking(run: Run, story: Story, known: Mapping[str, RuleSets]) -> list[rules.Request]:
@@ -68,26 +73,29 @@ def annotate(run: Run, stories: Sequence[Story], folder: Path) -> dict[str, Rule
             keys.append((story.key, request))
             prompts.append(run.sequencer.rule_prompt(whole, *request))
     annotator, beam = run.decoder(ANNOTATOR, ANNOTATOR), run.settings.annotator_beam
-    written = rules.write_rules(run, annotator, prompts, beam, folder / "silver.journal")
+    written = rules.write_rules(run, annotator, prompts, beam, folder, SILVER)
     known: dict[str, RuleSets] = {}
     for (key, request), texts in zip(keys, written, strict=True):
         known.setdefault(key, {})[request] = texts
     return known
 
 
-def _train_annotator(run: Run, corpus: Corpus, start: Start, folder: Path) -> dict[str, Any]:
-    cut = _count_cut(run, (s for each in corpus.annotations for s in (each.effect, each.cause)))
+def _trainer(run: Run, corpus: Corpus) -> Trainer:
     train, dev = (
         list(map(run.sequencer.annotator_examples, split))
         for split in (corpus.annotator_train, corpus.annotator_dev)
     )
-    training, seed = run.settings.annotator, run.settings.upstream_seed
-    return run.train(folder, train, dev, lambda _: start.pretrained(), training, seed) | cut
+    return run.trainer(train, dev, run.settings.annotator, run.settings.upstream_seed)
+
+
+def _train_annotator(run: Run, corpus: Corpus, start: Start, folder: Path) -> dict[str, Any]:
+    cut = _count_cut(run, (s for each in corpus.annotations for s in (each.effect, each.cause)))
+    return _trainer(run, corpus).train(lambda: {ANNOTATOR: start.pretrained()}, folder) | cut
 
 
 def _adopt_annotator(earlier: Run, folder: Path) -> dict[str, Any]:
     """Copies an earlier run's annotator, so that this workdir stands alone."""
-    shutil.copytree(earlier.workdir / ANNOTATOR / "best", folder / "best", dirs_exist_ok=True)
+    Checkpoint(folder).save({ANNOTATOR: earlier.params(ANNOTATOR, ANNOTATOR)})
     return {"from": "init_from"}
 
 
@@ -111,7 +119,7 @@ def _store(
 ) -> dict[str, Any]:
     covered = [story for story in stories if story.key in known]
     records = (silver.to_record(story, run.settings.rules, known[story.key]) for story in covered)
-    write_lines(folder / SILVER_FILE, records)
+    hosts.on_leader(lambda: write_lines(folder / SILVER_FILE, records))
     sets = [texts for story in covered for texts in known[story.key].values()]
     return {"stories": len(covered), "rule_sets": len(sets)} | _count_cut(run, sets)
 

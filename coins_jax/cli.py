@@ -21,8 +21,10 @@ def _commands() -> cli.Commands:
     complete.add_argument("--output", type=cli.path, help="default: standard output")
     evaluate = commands.add_using_model("evaluate", "Score a trained model, as JSON.")
     evaluate.add_argument("--input", help="whole stories; default: the run's test stories")
-    for decodes in (complete, evaluate):
-        decodes.add_argument("--batch_size", type=int, default=0, help="stories decoded at once")
+    for decodes in (complete, evaluate, commands.export):
+        decodes.add_argument(
+            "--batch_size", type=int, default=0, help="stories that a device decodes at once"
+        )
 
     score = commands.add("score", "Score any system's outputs against references, as JSON.")
     score.add_argument("--task", required=True, choices=typing.get_args(Task))
@@ -36,17 +38,23 @@ def _dispatch(args: argparse.Namespace) -> dict[str, Any] | None:
         return score_files(args.task, args.hypotheses, args.references)
 
     # Imported late, so that help and `score` start without JAX.
-    from coins_jax import commands
+    from coins_jax import commands, export, pipeline, selfcheck
+    from coins_jax.core import commands as shared
     from coins_jax.core import runtime
 
     runtime.configure()
     if args.command == "train":
-        commands.train(args.values, args.workdir, redo=args.redo, reuse=args.reuse)
-        return None
-    options = {"dtype": args.dtype, "batch_size": args.batch_size}
-    if args.command == "evaluate":
-        return commands.evaluate(args.model, args.input, **options)
-    commands.complete(args.model, args.input, args.output, **options)
+        shared.train(args, pipeline.build, commands.show_results)
+    elif args.command == "selfcheck":
+        shared.check(args, pipeline.build, selfcheck.decoding)
+    else:
+        options = {"dtype": args.dtype, "batch_size": args.batch_size}
+        if args.command == "evaluate":
+            return commands.evaluate(args.model, args.input, **options)
+        if args.command == "export":
+            export.write(commands.open_method(args.model, **options), args.format, args.output)
+        else:
+            commands.complete(args.model, args.input, args.output, **options)
     return None
 
 

@@ -4,11 +4,12 @@ import logging
 import shlex
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from coins_jax import evaluation, pipeline
-from coins_jax.core import cli, configs, files
+from etils.epath import Path
+
+from coins_jax import evaluation
+from coins_jax.core import cli, files, stages
 from coins_jax.core.batching import map_in_batches, windows
 from coins_jax.core.progress import progress
 from coins_jax.core.stages import PREDICTIONS, TEST, require_finished
@@ -18,7 +19,6 @@ from coins_jax.data.stories import read_prompts, read_stories, with_task_gap
 from coins_jax.methods import Method, method_of
 from coins_jax.methods.base import Completion
 from coins_jax.run import Run
-from coins_jax.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -30,19 +30,18 @@ OWN_STORY = {
 }
 
 
-def train(values: Mapping[str, Any], workdir: Path, *, redo: str | None, reuse: bool) -> None:
-    settings = configs.build(Settings, values)
-    results = pipeline.train(settings, workdir, redo=redo, reuse=reuse)
+def show_results(results: Mapping[str, Any], workdir: Path) -> None:
+    run = results["run"]
     shown = files.read_json_lines(workdir / PREDICTIONS)[:3]
     for story, completion in zip(read_stories(str(workdir / TEST)), shown, strict=False):
         print(*_describe(story, completion), "", sep="\n")
     source = " of the bundled sample" if results["data"]["bundled_sample"] else ""
     print(f"Scores on {results['outputs']['stories']:,} test stories{source}, with 95% intervals:")
-    for name, label in (("test", settings.method), ("oracle", "oracle (an upper bound)")):
+    for name, label in (("test", run["method"]), ("oracle", "oracle (an upper bound)")):
         if name in results:
             print(f"  {label}", *_table(results[name], results["intervals"][name]), sep="\n")
     print(
-        f"\nComplete a story of your own:\n  echo {shlex.quote(OWN_STORY[settings.task])} "
+        f"\nComplete a story of your own:\n  echo {shlex.quote(OWN_STORY[run['task']])} "
         f"| coins-jax complete --model={shlex.quote(str(workdir))} --input=-"
     )
 
@@ -62,7 +61,7 @@ def _table(scores: Mapping[str, float], intervals: Mapping[str, Sequence[float]]
         yield f"    {name:<11}{value:7.2f}{interval}"
 
 
-def _open(model: Path, dtype: str | None, batch_size: int) -> Method:
+def open_method(model: Path, dtype: str | None, batch_size: int) -> Method:
     method = method_of(Run.open(model, dtype=dtype, batch_size=batch_size))
     require_finished(model, method.stage)
     return method
@@ -71,7 +70,7 @@ def _open(model: Path, dtype: str | None, batch_size: int) -> Method:
 def complete(
     model: Path, source: str, output: Path | None, *, dtype: str | None, batch_size: int
 ) -> None:
-    method = _open(model, dtype, batch_size)
+    method = open_method(model, dtype, batch_size)
     stories = list(read_prompts(source, method.run.settings.task))
     for story in stories:
         method.check(story.without_gold())
@@ -97,8 +96,9 @@ def complete(
 def evaluate(
     model: Path, source: str | None, *, dtype: str | None, batch_size: int
 ) -> dict[str, Any]:
-    method = _open(model, dtype, batch_size)
-    run, own = method.run, read_stories(str(model / TEST))
+    method = open_method(model, dtype, batch_size)
+    run = method.run
+    own = [] if source and not (model / TEST).exists() else read_stories(stages.test_set(model))
     named = [with_task_gap(s, run.settings.task) for s in read_stories(source)] if source else own
     stories, restored = splits.restore_case(named, own)
     for story in stories:

@@ -13,6 +13,13 @@ from coins_jax.layouts import PAD
 from coins_jax.recursion import Drafts, Steps, recurse
 from coins_jax.sequences import Sequencer, StepRules
 
+# The smallest buckets hold nearly every five-sentence story. Spare room costs no arithmetic.
+SLOTS = 8
+
+
+def slot_width(tokens: int) -> int:
+    return bucket(tokens, 48)
+
 
 def run_recursion(
     rule_model: GPT2,
@@ -30,12 +37,11 @@ def run_recursion(
     """
     stories = [story.without_gold() for story in stories]
     rows, limits = max(rows, len(stories)), sequencer.limits
-    # The smallest buckets hold nearly every five-sentence story. Spare room costs no arithmetic.
     context, width = np.max([sequencer.sizes(story) for story in stories], axis=0).tolist()
-    slot_count = bucket(max(len(story.sentences) for story in stories), 8)
+    slot_count = bucket(max(len(story.sentences) for story in stories), SLOTS)
     step_count = bucket(max(len(story.missing) for story in stories), 1)
 
-    slots = np.full((rows, slot_count, bucket(width, 48)), PAD, np.int32)
+    slots = np.full((rows, slot_count, slot_width(width)), PAD, np.int32)
     missing = np.zeros(slots.shape[:2], bool)
     for row, story in enumerate(stories):
         slots[row] = layouts.stack(

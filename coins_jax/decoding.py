@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from coins_jax.beam import Hypotheses, beam_search
 from coins_jax.core.layers import MASKED, Dropout, contract
+from coins_jax.core.mesh import backend
 from coins_jax.gpt2 import GPT2, Heads
 from coins_jax.layouts import PAD, Markers
 
@@ -27,7 +28,7 @@ KEY_CHUNK = 32  # Cache entries that are attended to together.
 
 def _tile(tokens_on_cpu: int, tokens_a_row: int) -> int:
     """Rows run together. Few tokens keep a CPU nearly busy, and small tiles waste little."""
-    tokens = tokens_on_cpu if jax.default_backend() == "cpu" else 32 * tokens_on_cpu
+    tokens = tokens_on_cpu if backend() == "cpu" else 32 * tokens_on_cpu
     return max(1, tokens // tokens_a_row)
 
 

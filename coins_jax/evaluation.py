@@ -3,11 +3,11 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from etils.epath import Path
 from jaxtyping import Array, Float, PyTree
 
 from coins_jax import gpt2, metrics, packing
@@ -24,7 +24,7 @@ RESAMPLES = 1000
 
 def generate(method: Method, stories: Sequence[Story], folder: Path) -> list[Completion]:
     hidden = [story.without_gold() for story in stories]
-    return method.run.decode(method.complete, hidden, method.size, folder / "generation.journal")
+    return method.run.decode(method.complete, hidden, method.size, folder, "generation")
 
 
 def evaluate(

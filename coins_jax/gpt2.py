@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, Key
 
 from coins_jax.core import layers
 from coins_jax.core.layers import MASKED, Dropout, Linear, attention, layer_norm, project
+from coins_jax.core.mesh import keep_rows
 
 Heads = Float[Array, "rows length heads size"]
 # Maps (layer, query, key, value) to the attended values.
@@ -29,6 +30,7 @@ class GPT2Config:
     epsilon: float = 1e-5
     dropout: float = 0.1
     dtype: str = "float32"
+    remat: bool = False
 
     @property
     def table_rows(self) -> int:
@@ -44,10 +46,10 @@ class Block(nnx.Module):
     def __init__(self, config: GPT2Config, rngs: nnx.Rngs):
         self.heads = config.heads
         self.attention_norm = layer_norm(config.width, config.epsilon, rngs)
-        self.attention_in = Linear(config.width, 3 * config.width, config.dtype, rngs)
+        self.attention_in = Linear(config.width, 3 * config.width, config.dtype, rngs, splits=True)
         self.attention_out = Linear(config.width, config.width, config.dtype, rngs)
         self.mlp_norm = layer_norm(config.width, config.epsilon, rngs)
-        self.mlp_in = Linear(config.width, config.inner_width, config.dtype, rngs)
+        self.mlp_in = Linear(config.width, config.inner_width, config.dtype, rngs, splits=True)
         self.mlp_out = Linear(config.inner_width, config.width, config.dtype, rngs)
 
     def __call__(
@@ -91,25 +93,27 @@ class GPT2(nnx.Module):
         dropout: Dropout,
     ) -> Float[Array, "rows length width"]:
         """Final states under any attention, such as one over a cache."""
-        x = dropout(self.token_table[...][tokens] + self.position_table[...][positions])
+        x = dropout(keep_rows(self.token_table[...][tokens] + self.position_table[...][positions]))
         for layer, block in enumerate(self.blocks):
-            x = block(x, layer, attend, dropout)
+            run = functools.partial(block, layer=layer, attend=attend, dropout=dropout)
+            x = layers.rematerialised(run, self.config.remat)(x)
         return self.final_norm(x)
 
     def logits(self, states: Float[Array, "*batch width"]) -> Float[Array, "*batch table_rows"]:
         flat = states.reshape(-1, self.config.width)
         logits = project(flat, self.token_table[...], self.config.dtype)
         real = jnp.arange(self.config.table_rows) < self.config.vocab_size
-        return jnp.where(real, logits, MASKED).reshape(*states.shape[:-1], -1)
+        return keep_rows(jnp.where(real, logits, MASKED).reshape(*states.shape[:-1], -1), split=-1)
 
 
 random_params = functools.partial(layers.random_params, GPT2)
+shapes = functools.partial(layers.shapes, GPT2)
 bind = functools.partial(layers.bind, GPT2)
 
 
 def for_decoding(config: GPT2Config, params: dict[str, Any]) -> GPT2:
-    """The model on one device, its matrices ready for many small steps."""
-    model = bind(config, jax.device_put(params, jax.local_devices()[0]))
+    """The model with its matrices ready for many small steps."""
+    model = bind(config, jax.tree.map(jnp.asarray, params))
     model.token_table = nnx.Param(model.token_table[...].astype(config.dtype))
     for block in model.blocks:
         for linear in (block.attention_in, block.attention_out, block.mlp_in, block.mlp_out):

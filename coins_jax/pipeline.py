@@ -1,17 +1,21 @@
-"""The whole of `train`: read and check everything, then run the stages that are not yet done."""
+"""COINS's stages in order, with every input read and checked before any of them runs."""
 
 import dataclasses
-from pathlib import Path
+import functools
+import pathlib
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+from etils.epath import Path
 
 from coins_jax import costs, evaluation, gpt2, pretrained
-from coins_jax.core import configs, files, stages
+from coins_jax.core import configs, files, hosts, stages
 from coins_jax.core.errors import UserError
 from coins_jax.core.pipeline import Pipeline
 from coins_jax.core.stages import HISTORY, PREDICTIONS, TEST, TOKENIZER, Stage
 from coins_jax.core.tables import data_files
+from coins_jax.core.trainer import Hardware
 from coins_jax.data import splits
 from coins_jax.data.splits import Corpus, History
 from coins_jax.data.stories import story_to_json
@@ -29,36 +33,38 @@ class _Origin(NamedTuple):
     architecture: GPT2Config
     vocabulary: Vocabulary
     start: Start
-    hash: str
+    hash: Callable[[], str]
 
 
-def train(
-    settings: Settings, workdir: Path, *, redo: str | None = None, reuse: bool = False
-) -> dict[str, Any]:
-    """Runs or continues the pipeline in `workdir`, and returns what it writes to results.json."""
+def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipeline:
+    settings = configs.build(Settings, values)
+    hardware = Hardware.of(settings, devices)
     settings = dataclasses.replace(settings, data=splits.with_sample(settings.data))
-    earlier = _earlier_run(settings) if settings.init_from else None
+    earlier = _earlier_run(settings, hardware) if settings.init_from else None
     corpus = splits.build_corpus(settings, earlier.history() if earlier else History())
     origin = _origin(settings, corpus, earlier)
-    run = Run(workdir, settings, origin.architecture, origin.vocabulary)
+    run = Run(workdir, settings, origin.architecture, origin.vocabulary, hardware)
     method = method_of(run)
     annotated = {annotation.story for annotation in corpus.annotations if method.uses_rules}
     for story in (*corpus.stories, *annotated):
         method.check(story)
 
-    inputs = {f"data.{name}": value for name, value in corpus.report["inputs"].items()}
-    inputs["init_from" if earlier else "model"] = origin.hash
-    if settings.data.rules:
-        inputs["data.rules"] = files.hash_files(map(Path, data_files(settings.data.rules)))
+    def identity() -> dict[str, Any]:
+        inputs = {f"data.{name}": value for name, value in corpus.report["inputs"].items()}
+        inputs["init_from" if earlier else "model"] = origin.hash()
+        if settings.data.rules:
+            inputs["data.rules"] = files.hash_files(data_files(settings.data.rules))
+        content = {f"content of {key}": digest for key, digest in inputs.items()}
+        return configs.identity(settings, INPUTS) | content
+
     return Pipeline(
         stages=method.training_stages(corpus, origin.start) + _scoring_stages(method, corpus),
         config={
             "system": "coins",
             "settings": dataclasses.asdict(settings),
             "architecture": dataclasses.asdict(run.config),
-            "identity": configs.identity(settings, INPUTS)
-            | {f"content of {key}": h for key, h in inputs.items()},
         },
+        identity=identity,
         texts={
             TOKENIZER: run.vocabulary.tokenizer.to_str,
             HISTORY: lambda: files.to_line(corpus.history._asdict()),
@@ -67,13 +73,13 @@ def train(
         run={key: getattr(settings, key) for key in ("method", "task", "seed", "upstream_seed")}
         | {"dtype": run.config.dtype},
         data=corpus.report,
-        packages=[Path(__file__).parent],
-        weights=sum(leaf.size for leaf in jax.tree.leaves(run.shapes)),
-    ).execute(workdir, redo=redo, reuse=reuse)
+        packages=[pathlib.Path(__file__).parent],
+        weights=sum(leaf.size for leaf in jax.tree.leaves(gpt2.shapes(run.config))),
+    )
 
 
-def _earlier_run(settings: Settings) -> Run:
-    earlier = Run.open(Path(settings.init_from).expanduser())
+def _earlier_run(settings: Settings, hardware: Hardware) -> Run:
+    earlier = Run.open(Path(settings.init_from).expanduser(), hardware=hardware)
     for key in ("method", "rules"):
         if (theirs := getattr(earlier.settings, key)) != getattr(settings, key):
             raise UserError(f"init_from={settings.init_from} has {key}={theirs}; set the same here")
@@ -84,10 +90,8 @@ def _earlier_run(settings: Settings) -> Run:
 def _origin(settings: Settings, corpus: Corpus, earlier: Run | None) -> _Origin:
     if earlier:
         stage = method_of(earlier).stage
-        identity = stages.read_run_config(earlier.workdir, "coins")["identity"]
-        trained = stages.read_record(earlier.workdir, stage)["summary"]
         start = Start(lambda: earlier.params(stage, Method.writer), earlier)
-        digest = files.hash_texts([repr(identity), repr(trained)])
+        digest = functools.partial(stages.outcome_hash, earlier.workdir, stage)
         return _Origin(earlier.config, earlier.vocabulary, start, digest)
     if settings.model == "random":
         texts = [text for story in corpus.train for text in story.sentences]
@@ -95,10 +99,10 @@ def _origin(settings: Settings, corpus: Corpus, earlier: Run | None) -> _Origin:
         vocabulary = Vocabulary.learn(texts, 1000)
         config = GPT2Config(vocabulary.size, layers=2, width=64, heads=2, inner_width=256)
         start = Start(lambda: gpt2.random_params(config, settings.upstream_seed), None)
-        return _Origin(config, vocabulary, start, "random")
+        return _Origin(config, vocabulary, start, lambda: "random")
     found = pretrained.find(settings.model)
     start = Start(found.params, None)
-    return _Origin(found.config, found.vocabulary, start, files.hash_files(found.files))
+    return _Origin(found.config, found.vocabulary, start, found.hash)
 
 
 def _scoring_stages(method: Method, corpus: Corpus) -> list[Stage]:
@@ -106,7 +110,7 @@ def _scoring_stages(method: Method, corpus: Corpus) -> list[Stage]:
 
     def generate(folder: Path) -> dict[str, Any]:
         completions = evaluation.generate(method, corpus.test, folder)
-        files.write_lines(predictions, completions)
+        hosts.on_leader(lambda: files.write_lines(predictions, completions))
         return {"stories": len(completions)}
 
     def score(folder: Path) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from coins_jax import layouts
+from coins_jax.core.mesh import on_each_device
 from coins_jax.decoding import generate
 from coins_jax.gpt2 import GPT2
 from coins_jax.layouts import PAD, Limits, Markers
@@ -48,7 +49,8 @@ def write(
     rules: bool,
 ) -> Int[Array, "rows limit"]:
     """The best continuation of each prompt, without `[END]`."""
-    best = generate(model, prompts, marks, limit=limit, beam=beam, rules=rules).tokens[:, 0, :-1]
+    search = functools.partial(generate, marks=marks, limit=limit, beam=beam, rules=rules)
+    best = on_each_device(search, model, prompts).tokens[:, 0, :-1]
     best = jnp.where(best == marks.end, PAD, best)
     if not rules:
         return best
@@ -84,7 +86,19 @@ def recurse(
     memory: bool = False,
 ) -> Steps:
     """Fills every missing slot. No context may grow beyond `context_length` tokens."""
-    stories, _, width = drafts.slots.shape
+    scan = functools.partial(_scan, marks, limits, context_length, memory)
+    return on_each_device(scan, (rule_model, sentence_model), drafts)
+
+
+def _scan(
+    marks: Markers,
+    limits: Limits,
+    context_length: int,
+    memory: bool,
+    models: tuple[GPT2, GPT2],
+    drafts: Drafts,
+) -> Steps:
+    (rule_model, sentence_model), (stories, _, width) = models, drafts.slots.shape
 
     def rule_prompts(story: Array, slots: Array, subjects: Array) -> Int[Array, "2 length"]:
         prompts = (layouts.rule_prompt(story, slots[subjects[r]], r, marks) for r in range(2))

@@ -1,10 +1,10 @@
 """Rule sets for whole stories: which a story needs, and decoding them outside the recursion."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from etils.epath import Path
 
 from coins_jax import layouts
 from coins_jax.core.batching import bucket
@@ -41,7 +41,7 @@ def by_step(sequencer: Sequencer, story: Story, sets: RuleSets) -> list[StepRule
 
 
 def write_rules(
-    run: Run, model: GPT2, prompts: Sequence[Tokens], beam: int, journal: Path
+    run: Run, model: GPT2, prompts: Sequence[Tokens], beam: int, folder: Path, name: str
 ) -> list[list[str]]:
     limit = run.settings.limits.rules
 
@@ -50,4 +50,4 @@ def write_rules(
         written = write(model, padded, run.vocabulary.marks, limit=limit, beam=beam, rules=True)
         return [run.vocabulary.decode_rules(row) for row in np.asarray(written)[: len(batch)]]
 
-    return run.decode(work, prompts, len, journal, unit="set", rows_per_story=2)
+    return run.decode(work, prompts, len, folder, name, unit="set", rows_per_story=2)

@@ -4,8 +4,8 @@ import dataclasses
 from typing import Annotated, Literal
 
 from coins_jax.core.configs import Amount, Count, Dtype, Range, Share
-from coins_jax.core.mesh import MeshShape
 from coins_jax.core.optimizers import Training
+from coins_jax.core.trainer import Machine
 from coins_jax.data.records import RuleForm, Task
 from coins_jax.layouts import Limits
 
@@ -29,7 +29,7 @@ class Data:
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class Settings(Machine):
     method: Literal["coins", "gpt2"]
     task: Task
     rules: RuleForm
@@ -46,10 +46,7 @@ class Settings:
     dropout: Share
     added_token_boost: Amount
     warm_start: bool
-    mesh: MeshShape
-    rows_per_device: Count
     decode_batch_size: Count
-    checkpoint_minutes: Amount
 
     @property
     def annotator_beam(self) -> int:

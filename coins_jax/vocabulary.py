@@ -1,14 +1,15 @@
 """GPT-2's byte-level BPE with the added tokens: text to ids and back."""
 
 import dataclasses
+import os
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Self
 
 import numpy as np
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
 
 from coins_jax.core.errors import UserError
+from coins_jax.core.files import local
 from coins_jax.core.tokenizing import verbatim
 from coins_jax.layouts import Markers, Tokens, unpad, whole_rules
 
@@ -25,11 +26,11 @@ class Vocabulary:
         self.marks = Markers(*(ids[token] for token in (END, *ADDED)))
 
     @classmethod
-    def load(cls, *files: Path) -> Self:
+    def load(cls, *files: os.PathLike) -> Self:
         """From tokenizer.json, or from vocab.json and merges.txt."""
         try:
             if len(files) == 1:
-                return cls(Tokenizer.from_file(str(files[0])))
+                return cls(Tokenizer.from_file(str(local(files[0]))))
             return cls(Tokenizer.from_str(ByteLevelBPETokenizer(*map(str, files)).to_str()))
         except Exception as error:  # The library raises nothing narrower.
             raise UserError(f"{files[0]}: not a tokenizer ({error}); fetch it again") from error

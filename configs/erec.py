@@ -51,7 +51,8 @@ def get_config(preset: str = "") -> ConfigDict:
     config.sct.update(loss="cross_entropy", held_out=0.1, optimizer="adamw")
 
     # How the machine is used. These may change when a run is continued.
-    config.mesh = {"data": -1, "fsdp": 1}
+    config.mesh = {"data": -1, "fsdp": 1, "tensor": 1}
+    config.remat = False
     config.rows_per_device = 0
     config.checkpoint_minutes = 10.0
 

@@ -1,6 +1,7 @@
 """BERT in Flax NNX, as a T-Encoder of plain layers under a K-Encoder that also carries events."""
 
 import dataclasses
+import functools
 import math
 from typing import NamedTuple
 
@@ -10,7 +11,8 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from coins_jax.core.layers import Dropout, Linear, attention, contract, layer_norm
+from coins_jax.core.layers import Dropout, Linear, attention, contract, layer_norm, rematerialised
+from coins_jax.core.mesh import keep_rows
 from erec_jax.packing import Inputs
 
 # The frozen event vectors. Row 0 is zero.
@@ -33,6 +35,7 @@ class BertConfig:
     event_width: int = 0
     dropout: float = 0.1
     dtype: str = "float32"
+    remat: bool = False
 
     @property
     def text_layers(self) -> int:
@@ -64,7 +67,7 @@ class Attention(nnx.Module):
         self.heads, self.dtype = heads, config.dtype
         # Separate matrices, because BertAdam clips each one's gradient alone.
         self.query, self.key, self.value, self.out = (
-            Linear(width, width, config.dtype, rngs) for _ in range(4)
+            Linear(width, width, config.dtype, rngs, splits=part < 3) for part in range(4)
         )
         self.norm = layer_norm(width, config.epsilon, rngs)
 
@@ -113,7 +116,7 @@ class Fusion(nnx.Module):
 class Layer(nnx.Module):
     def __init__(self, config: BertConfig, layer: int, rngs: nnx.Rngs):
         self.attention = Attention(config, config.width, config.heads, rngs)
-        self.mlp_in = Linear(config.width, config.inner_width, config.dtype, rngs)
+        self.mlp_in = Linear(config.width, config.inner_width, config.dtype, rngs, splits=True)
         self.mlp_out = Linear(config.inner_width, config.width, config.dtype, rngs)
         self.norm = layer_norm(config.width, config.epsilon, rngs)
         self.fusion = Fusion(config, layer, rngs) if layer >= config.text_layers else None
@@ -136,6 +139,7 @@ class Layer(nnx.Module):
 
 class Encoder(nnx.Module):
     def __init__(self, config: BertConfig, rngs: nnx.Rngs):
+        self.remat = config.remat
         self.token_table, self.position_table, self.segment_table = (
             nnx.Param(0.02 * rngs.normal((rows, config.width)))
             for rows in (config.vocab_size, config.window, config.segments)
@@ -157,13 +161,14 @@ class Encoder(nnx.Module):
             + self.position_table[...][inputs.positions]
             + self.segment_table[...][inputs.segments]
         )
-        x = dropout(self.norm(x))
+        x = dropout(self.norm(keep_rows(x)))
         sequence = jnp.asarray(inputs.sequence)
         mask = sequence[:, :, None] == sequence[:, None]
         events = _event_stream(inputs, event_table)
         *layers, last = self.layers
         for layer in layers:
-            x, events = layer(x, x, mask, events, dropout)
+            run = rematerialised(functools.partial(layer, dropout=dropout), self.remat)
+            x, events = run(x, x, mask, events)
         events = events._replace(placing=at_places(events.placing, places))
         return last(at_places(x, places), x, at_places(mask, places), events, dropout)[0]
 

@@ -80,10 +80,19 @@ def _dispatch(args: argparse.Namespace) -> dict[str, Any] | None:
     runtime.configure()
     if args.command == "evaluate":
         return commands.evaluate(args.model, args.input, args.dtype)
-    if args.command == "train":
-        commands.train(args.values, args.workdir, redo=args.redo, reuse=args.reuse)
-    else:
+    if args.command == "predict":
         commands.predict(args.model, args.input, args.output, args.dtype)
+        return None
+
+    from coins_jax.core import commands as shared
+    from erec_jax import export, pipeline
+
+    if args.command == "export":
+        export.write(args.model, args.format, args.output, args.dtype)
+    elif args.command == "selfcheck":
+        shared.check(args, pipeline.build)
+    else:
+        shared.train(args, pipeline.build, commands.show_results)
     return None
 
 

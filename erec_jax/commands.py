@@ -5,16 +5,16 @@ import json
 import logging
 import shlex
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from coins_jax.core import cli, configs, files
+from etils.epath import Path
+
+from coins_jax.core import cli, files, stages
 from coins_jax.core.configs import Dtype
 from coins_jax.core.stages import PREDICTIONS, TEST
 from erec_jax import evaluation
 from erec_jax.data.questions import read_questions, require_answers
 from erec_jax.run import Run, digests
-from erec_jax.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -26,14 +26,11 @@ OWN_QUESTION = {
 }
 
 
-def train(values: Mapping[str, Any], workdir: Path, *, redo: str | None, reuse: bool) -> None:
-    from erec_jax import pipeline  # `predict` starts sooner without the graph's libraries.
-
-    settings = configs.build(Settings, values)
-    results = pipeline.train(settings, workdir, redo=redo, reuse=reuse)
+def show_results(results: Mapping[str, Any], workdir: Path) -> None:
+    run = results["run"]
     shown = files.read_json_lines(workdir / PREDICTIONS)[:3]
     for question, found in zip(
-        read_questions(str(workdir / TEST), settings.task), shown, strict=False
+        read_questions(str(workdir / TEST), run["task"]), shown, strict=False
     ):
         print(f"{question.premise}  ({question.asks_for}?)")
         for number, (choice, score) in enumerate(
@@ -52,7 +49,7 @@ def train(values: Mapping[str, Any], workdir: Path, *, redo: str | None, reuse: 
     if results["test"]:
         low, high = results["intervals"]["test"]["accuracy"]
         accuracy = f"{results['test']['accuracy']:.1f}% (95% interval {low:.1f} to {high:.1f})"
-        print(f"{settings.method}: accuracy {accuracy} on {questions}")
+        print(f"{run['method']}: accuracy {accuracy} on {questions}")
     else:
         print(f"The {questions} have no answers; the choices are in {workdir / PREDICTIONS}")
     if coverage := results.get("coverage"):
@@ -78,7 +75,7 @@ def predict(model: Path, source: str, output: Path | None, dtype: Dtype | None) 
 
 def evaluate(model: Path, source: str | None, dtype: Dtype | None) -> dict[str, Any]:
     run = Run.open(model, dtype=dtype)
-    questions = list(read_questions(source or str(model / TEST), run.kind.task))
+    questions = list(read_questions(source or stages.test_set(model), run.kind.task))
     require_answers(questions)
     trained = run.history("trained")
     if seen := sum(not trained.isdisjoint(digests(question.keys)) for question in questions):

@@ -1,26 +1,29 @@
 """The stages before any BERT is trained: events of the pairs, the graph, and its embeddings."""
 
+import collections
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from etils.epath import Path
 
-from coins_jax.core import files, stages
+from coins_jax.core import files, hosts, shards, stages
+from coins_jax.core.batching import windows
 from coins_jax.core.errors import UserError
 from coins_jax.core.progress import counted
-from coins_jax.core.stages import Stage
+from coins_jax.core.stages import SHARDS, Stage
 from coins_jax.core.tables import data_files
 from erec_jax.data.pairs import PairStream, pair_files
 from erec_jax.data.records import Pair
 from erec_jax.data.splits import Splits
 from erec_jax.events import Event, find_events
 from erec_jax.graph.edge_files import read_graph
-from erec_jax.graph.edges import Graph, write_verb_graph
+from erec_jax.graph.edges import Graph, count_verb_edges, write_edges
 from erec_jax.graph.embedding import embed, rough_seconds
+from erec_jax.graph.skipgram import Snapshots
 from erec_jax.graph.vectors import Vectors, read_vectors
 from erec_jax.run import EMBEDDINGS, VECTORS
 from erec_jax.settings import Settings
@@ -31,6 +34,8 @@ EVENTS, GRAPH = "events", "graph"
 PAIRS, EDGES = Path(EVENTS, "pairs.jsonl"), Path(GRAPH, "edges.tsv")
 # For the time estimate.
 TAGGED_BYTES_PER_SECOND, USUAL_VERBS = 4e5, 2000
+# Pairs in a shard, for stage 2 and for the graph.
+TAGGED_AT_ONCE, COUNTED_AT_ONCE = 4096, 50_000
 
 
 def read_tagged(workdir: Path) -> tuple[list[Pair], list[list[Event]]]:
@@ -40,10 +45,14 @@ def read_tagged(workdir: Path) -> tuple[list[Pair], list[list[Event]]]:
     return [Pair(*record["pair"]) for record in records], verbs
 
 
-def write_vectors(workdir: Path, vectors: Vectors) -> dict[str, int]:
-    with files.replacing(workdir / VECTORS) as file:
-        vectors.write(file.buffer)
-    return {"nodes": len(vectors.names), "nodes_left_out": len(vectors.left_out)}
+def write_vectors(workdir: Path, make: Callable[[], Vectors]) -> dict[str, int]:
+    def write() -> dict[str, int]:
+        vectors = make()
+        with files.replacing(workdir / VECTORS) as file:
+            vectors.write(file.buffer)
+        return {"nodes": len(vectors.names), "nodes_left_out": len(vectors.left_out)}
+
+    return hosts.on_leader(write)
 
 
 @dataclasses.dataclass
@@ -73,7 +82,7 @@ class Corpus:
             raise UserError("`train` reads its data more than once; name files, not standard input")
 
     def hashes(self) -> dict[str, str]:
-        return {name: files.hash_files(map(Path, found)) for name, found in self.files.items()}
+        return {name: files.hash_files(found) for name, found in self.files.items()}
 
     def _stream(self) -> PairStream:
         return PairStream(self.files["pairs"], self.settings.task, self.splits.held_out)
@@ -97,10 +106,27 @@ class Corpus:
     def _vectors(self) -> Vectors:
         return read_vectors(self.settings.data.embeddings)
 
+    @property
+    def pairs(self) -> list[Pair]:
+        return self._sample[0]
+
+    def stand_in(self) -> Vectors:
+        """The vectors that are given, or zeros for the nodes that the graph is likely to have."""
+        if self.settings.data.embeddings:
+            return self._vectors
+        if self.settings.data.graph:
+            names = self._graph.names
+        else:
+            found = find_events(
+                [text for pair in self.pairs for text in pair], self.settings.tagger
+            )
+            names = sorted({event.lemma for events in found for event in events})
+        return Vectors(names, np.zeros((len(names), self.settings.embedding.width), np.float32))
+
     def pair_count(self) -> int:
         if summary := stages.read_record(self.workdir, EVENTS).get("summary"):
             return summary["pairs"]["used"]
-        return len(self._sample[0])
+        return len(self.pairs)
 
     def stages(self) -> list[Stage]:
         """Faults in the inputs are found here, before a workdir is tied to them."""
@@ -119,10 +145,10 @@ class Corpus:
         if data.embeddings:
             return [
                 *pipeline,
-                Stage(EMBEDDINGS, lambda _: write_vectors(self.workdir, self._vectors)),
+                Stage(EMBEDDINGS, lambda _: write_vectors(self.workdir, lambda: self._vectors)),
             ]
         if not data.graph:
-            size = sum(Path(file).stat().st_size for file in self.files["pairs"])
+            size = sum(file.stat().length for file in self.files["pairs"])
             size = min(size, 100 * data.max_graph_pairs or size)
             pipeline.append(Stage(GRAPH, self._build_graph, seconds=size / TAGGED_BYTES_PER_SECOND))
         return [
@@ -134,31 +160,66 @@ class Corpus:
         pairs, counts = self._sample
         logger.info("Pairs for stage 2: %s", counted(counts))
 
-        def record(pair: Pair) -> dict[str, Any]:
-            wanted = self.settings.method == "erec"
-            return {
-                "pair": pair,
-                "events": find_events(pair, self.settings.tagger) if wanted else [],
-            }
+        def tag(batch: Sequence[Pair], _: int) -> list[Sequence[list[Event]]]:
+            verbs = find_events([text for pair in batch for text in pair], self.settings.tagger)
+            return list(windows(verbs, 2))
 
-        files.write_lines(self.workdir / PAIRS, map(record, pairs))
+        events: Sequence[Any] = [[]] * len(pairs)
+        if self.settings.method == "erec":
+            events = shards.map_items(
+                tag,
+                pairs,
+                folder / SHARDS / EVENTS,
+                size=len,
+                batch_size=TAGGED_AT_ONCE,
+                unit="pair",
+            )
+        records = ({"pair": pair, "events": e} for pair, e in zip(pairs, events, strict=True))
+        hosts.on_leader(lambda: files.write_lines(self.workdir / PAIRS, records))
         return {"pairs": counts}
 
     def _build_graph(self, folder: Path) -> Mapping[str, Any]:
-        data, stream = self.settings.data, self._stream()
+        data, stream, parts = self.settings.data, self._stream(), folder / SHARDS
         pairs = (
             stream.sample(data.max_graph_pairs, data.split_seed) if data.max_graph_pairs else stream
         )
-        with files.replacing(self.workdir / EDGES) as file:
-            summary = write_verb_graph(pairs, self.settings.tagger, file)
+        done, numbers = set(hosts.on_leader(lambda: [n for n, _ in shards.read(parts)])), []
+
+        def waiting() -> Iterable[tuple[int, list[Pair]]]:
+            for number, window in enumerate(windows(pairs, COUNTED_AT_ONCE)):
+                numbers.append(number)
+                if number not in done:
+                    yield number, window
+
+        def count(window: list[Pair]) -> tuple[list[Any], int]:
+            edges, used = count_verb_edges(window, self.settings.tagger)
+            return list(edges.items()), used
+
+        def merge() -> dict[str, int]:
+            total: collections.Counter[tuple[str, str]] = collections.Counter()
+            used = []
+            for _, (edges, pairs_used) in shards.read(parts):
+                total.update({tuple(edge): weight for edge, weight in edges})
+                used.append(pairs_used)
+            shards.require_all(parts, len(used), len(numbers))
+            with files.replacing(self.workdir / EDGES) as file:
+                return write_edges(total, sum(used), file)
+
+        shards.fill(parts, count, waiting())
+        summary = hosts.on_leader(merge)
         logger.info("Pairs for the graph: %s", counted(stream.counts))
         logger.info("Graph: %s", counted(summary))
         return {"pairs": stream.counts, **summary}
 
     def _embed(self, folder: Path) -> Mapping[str, Any]:
-        vectors = embed(self._graph, self.settings.embedding, self.settings.upstream_seed)
-        del self._graph  # It can take gigabytes.
-        return write_vectors(self.workdir, vectors)
+        settings = self.settings
+        snapshots = Snapshots(folder / SHARDS, settings.checkpoint_minutes)
+        summary = write_vectors(
+            self.workdir,
+            lambda: embed(self._graph, settings.embedding, settings.upstream_seed, snapshots),
+        )
+        vars(self).pop("_graph", None)  # It can take gigabytes.
+        return summary
 
 
 def _require_a_verb(path: str, names: Sequence[str], lemmas: Iterable[str]) -> None:

@@ -3,19 +3,21 @@
 import collections
 import dataclasses
 import logging
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from etils.epath import Path
 from jaxtyping import PyTree
 
-from coins_jax.core import files
+from coins_jax.core import files, hosts
 from coins_jax.core.stages import PREDICTIONS
 from coins_jax.core.trainer import Task, Trainer
 from erec_jax import evaluation
 from erec_jax.choice import Chooser, choice_task
 from erec_jax.corpus_stages import read_tagged
+from erec_jax.data.records import Pair
 from erec_jax.data.splits import Splits
+from erec_jax.events import Event
 from erec_jax.origin import Origin, pretrained_encoder
 from erec_jax.pretraining import Pretrainer, pretraining_task
 from erec_jax.run import Run
@@ -27,6 +29,23 @@ logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
+class Prepared:
+    """A training stage up to its first step, and what was found in its data."""
+
+    architecture: Architecture
+    trainer: Trainer
+    report: dict[str, Any]
+
+    def train(self, start: Callable[[], PyTree], folder: Path) -> dict[str, Any]:
+        seed = self.trainer.task.seed
+        summary = self.trainer.train(
+            lambda: {MODEL: self.architecture.start_from(start(), seed)}, folder
+        )
+        accuracy = round(100 * (1 - summary.pop("dev_error")), 6)
+        return self.report | summary | {"dev_accuracy": accuracy}
+
+
+@dataclasses.dataclass(frozen=True)
 class ModelStages:
     settings: Settings
     run: Run
@@ -34,19 +53,24 @@ class ModelStages:
     origin: Origin
 
     def pretrain(self, folder: Path) -> dict[str, Any]:
+        return self.pretraining(*read_tagged(self.run.workdir)).train(self.origin.params, folder)
+
+    def pretraining(self, pairs: Sequence[Pair], verbs: Sequence[Sequence[Event]] = ()) -> Prepared:
         run, training, seed = self.run, self.settings.pretraining, self.settings.upstream_seed
-        pairs, verbs = read_tagged(run.workdir)
         texts = run.sequencer.texts([text for pair in pairs for text in pair], verbs)
         encoded = [(texts[first], texts[second]) for first, second in pairs]
         report = self._report("stage 2 pairs", texts.values(), count_cut(encoded, training.length))
         task = pretraining_task(
             run.config, run.table, training, run.sequencer, encoded, self._dev(), seed
         )
-        return report | self._train(
-            folder, task, Architecture(Pretrainer, run.config), self.origin.params
-        )
+        return self._prepared(Architecture(Pretrainer, run.config), task, report)
 
     def fine_tune(self, folder: Path) -> dict[str, Any]:
+        has_stage_two = self.settings.method != "bert" and not self.settings.init_from
+        start = (lambda: pretrained_encoder(self.run)) if has_stage_two else self.origin.params
+        return self.fine_tuning().train(start, folder)
+
+    def fine_tuning(self) -> Prepared:
         run, settings, questions = self.run, self.settings, self.splits.train
         encoded = run.sequencer.questions(questions, settings.fine_tuning.length)
         report = self._report("training questions", encoded.texts.values(), encoded.pairs_cut)
@@ -54,14 +78,12 @@ class ModelStages:
         task = choice_task(
             run.config, run.table, settings.fine_tuning, train, self._dev(), settings.seed
         )
-        has_stage_two = settings.method != "bert" and not settings.init_from
-        start = (lambda: pretrained_encoder(run)) if has_stage_two else self.origin.params
-        return report | self._train(folder, task, Architecture(Chooser, run.config), start)
+        return self._prepared(Architecture(Chooser, run.config), task, report)
 
     def evaluate(self, folder: Path) -> dict[str, Any]:
         questions = self.splits.test
         predictions = list(evaluation.predict(self.run, questions, len(questions)))
-        files.write_lines(self.run.workdir / PREDICTIONS, predictions)
+        hosts.on_leader(lambda: files.write_lines(self.run.workdir / PREDICTIONS, predictions))
         return evaluation.evaluate(self.run, questions, predictions)
 
     def _dev(self) -> Labelled:
@@ -77,14 +99,6 @@ class ModelStages:
         found = (self.run.sequencer.in_graph(verb.lemma) for text in texts for verb in text.verbs)
         return {"pairs_cut": cut, "coverage": evaluation.coverage(what, collections.Counter(found))}
 
-    def _train(
-        self, folder: Path, task: Task, architecture: Architecture, start: Callable[[], PyTree]
-    ) -> dict[str, Any]:
-        def initial() -> dict[str, PyTree]:
-            return {MODEL: architecture.start_from(start(), task.seed)}
-
-        summary = Trainer(task, {MODEL: architecture.shapes}, self.run.hardware).train(
-            initial, folder
-        )
-        accuracy = round(100 * (1 - summary.pop("dev_error")), 6)
-        return summary | {"dev_accuracy": accuracy}
+    def _prepared(self, architecture: Architecture, task: Task, report: dict[str, Any]) -> Prepared:
+        trainer = Trainer(task, {MODEL: architecture.shapes}, self.run.hardware)
+        return Prepared(architecture, trainer, report)

@@ -1,14 +1,17 @@
 """The model that a run starts from: published, random, or an earlier run's stage 2."""
 
+import functools
 import logging
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
+from etils.epath import Path
 from jaxtyping import PyTree
 
 from coins_jax.core import files, stages
 from coins_jax.core.errors import UserError
+from coins_jax.core.stages import HISTORY
+from coins_jax.core.trainer import Hardware
 from erec_jax import pretrained
 from erec_jax.bert import BertConfig
 from erec_jax.corpus_stages import read_tagged
@@ -28,10 +31,10 @@ class Origin(NamedTuple):
     bert: BertConfig
     vocabulary: Vocabulary
     params: Callable[[], PyTree]
-    hash: str
+    hash: Callable[[], str]
 
 
-def open_earlier_run(settings: Settings, splits: Splits) -> Run:
+def open_earlier_run(settings: Settings, splits: Splits, hardware: Hardware) -> Run:
     workdir = Path(settings.init_from).expanduser()
     stored = stages.read_run_config(workdir, "erec")["settings"]
     if stored["method"] == "bert" or stored["init_from"]:
@@ -39,7 +42,7 @@ def open_earlier_run(settings: Settings, splits: Splits) -> Run:
     for key in ("method", "tagger", "alignment", "upstream_seed"):
         if stored[key] != getattr(settings, key):
             raise UserError(f"init_from={workdir} has {key}={stored[key]}; set the same here")
-    earlier = Run.open(workdir, PRETRAINING)
+    earlier = Run.open(workdir, PRETRAINING, hardware=hardware)
     chosen_on = earlier.history("chosen_on")
     for question in splits.test:
         if not chosen_on.isdisjoint(digests(question.keys)):
@@ -48,9 +51,9 @@ def open_earlier_run(settings: Settings, splits: Splits) -> Run:
                 "keep that run's split, or train without init_from"
             )
     if not digests(splits.held_out) <= earlier.history("held_out"):
-        trained = {pair.key for pair in read_tagged(workdir)[0]}
+        trained = trained_pairs(earlier)
         for question in splits.dev + splits.test:
-            if any(pair.key in trained for pair in question.revealing_pairs()):
+            if not trained.isdisjoint(digests(pair.key for pair in question.revealing_pairs())):
                 raise UserError(
                     f"{question.where}: init_from trained on a pair of this dev or test question; "
                     "remove the question, or train without init_from"
@@ -60,20 +63,24 @@ def open_earlier_run(settings: Settings, splits: Splits) -> Run:
     return earlier
 
 
+def trained_pairs(run: Run) -> set[str]:
+    """Digests of stage 2's pairs. An export has these in place of their text."""
+    stored = files.read_json(run.workdir / HISTORY).get("pairs")
+    return set(stored or digests(pair.key for pair in read_tagged(run.workdir)[0]))
+
+
 def find_origin(settings: Settings, splits: Splits, earlier: Run | None) -> Origin:
     if earlier:
-        identity = stages.read_run_config(earlier.workdir, "erec")["identity"]
-        summary = stages.read_record(earlier.workdir, PRETRAINING)["summary"]
-        digest = files.hash_texts([repr(identity), repr(summary)])
+        digest = functools.partial(stages.outcome_hash, earlier.workdir, PRETRAINING)
         return Origin(earlier.bert, earlier.vocabulary, lambda: pretrained_encoder(earlier), digest)
     if settings.model == "random":
         vocabulary = Vocabulary.learn(
             (t for q in splits.train for t in (q.premise, *q.choices)), 1000
         )
         bert = BertConfig(vocabulary.size, layers=2, width=32, heads=2, inner_width=64)
-        return Origin(bert, vocabulary, dict, "random")
+        return Origin(bert, vocabulary, dict, lambda: "random")
     found = pretrained.find(settings.model)
-    return Origin(found.config, found.vocabulary, found.params, files.hash_files(found.files))
+    return Origin(found.config, found.vocabulary, found.params, found.hash)
 
 
 def pretrained_encoder(run: Run) -> PyTree:

@@ -1,13 +1,15 @@
-"""The whole of `train`: read and check everything, then run the stages that are not yet done."""
+"""EREC's stages in order, with every input read and checked before any of them runs."""
 
 import dataclasses
-from pathlib import Path
+import pathlib
+from collections.abc import Mapping
 from typing import Any
+
+from etils.epath import Path
 
 import coins_jax.core
 from coins_jax.core import configs, files
 from coins_jax.core.errors import UserError
-from coins_jax.core.mesh import make_mesh
 from coins_jax.core.pipeline import Pipeline
 from coins_jax.core.runtime import resolve_dtype
 from coins_jax.core.stages import HISTORY, TEST, TOKENIZER, Stage
@@ -15,7 +17,7 @@ from coins_jax.core.trainer import Hardware
 from erec_jax.corpus_stages import Corpus, write_vectors
 from erec_jax.data.questions import question_to_json
 from erec_jax.data.splits import Splits, build_splits, with_sample
-from erec_jax.graph.vectors import read_vectors
+from erec_jax.graph.vectors import Vectors, read_vectors
 from erec_jax.model_stages import ModelStages
 from erec_jax.origin import find_origin, open_earlier_run
 from erec_jax.run import EMBEDDINGS, FINE_TUNING, PRETRAINING, VECTORS, Kind, Run, digests
@@ -26,41 +28,50 @@ from erec_jax.settings import INPUTS, Settings
 TRAINING_COST, USUAL_PAIR_TOKENS = 3, 22
 
 
-def train(
-    settings: Settings, workdir: Path, *, redo: str | None = None, reuse: bool = False
-) -> dict[str, Any]:
-    """Runs or continues the pipeline in `workdir`, and returns what it writes to results.json."""
-    settings = with_sample(settings)
-    splits = build_splits(settings)
-    earlier = open_earlier_run(settings, splits) if settings.init_from else None
+def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipeline:
+    settings = with_sample(configs.build(Settings, values))
+    hardware, splits = Hardware.of(settings, devices), build_splits(settings)
+    earlier = open_earlier_run(settings, splits, hardware) if settings.init_from else None
     corpus = None if earlier or settings.method == "bert" else Corpus(settings, workdir, splits)
     origin = find_origin(settings, splits, earlier)
-    values = dataclasses.asdict(settings)
-    bert = dataclasses.replace(origin.bert, dropout=settings.dropout)
-    hardware = Hardware(
-        make_mesh(settings.mesh), settings.rows_per_device, settings.checkpoint_minutes
-    )
-    run = Run(workdir, Kind.of(values), bert, origin.vocabulary, hardware)
+    stored = dataclasses.asdict(settings)
+    bert = dataclasses.replace(origin.bert, dropout=settings.dropout, remat=settings.remat)
+    run = Run(workdir, Kind.of(stored), bert, origin.vocabulary, hardware)
     job, tokens = ModelStages(settings, run, splits, origin), _measure(settings, run, splits)
 
+    def vectors() -> Vectors:
+        return corpus.stand_in() if corpus else read_vectors(Path(settings.init_from) / VECTORS)
+
+    dry = dataclasses.replace(job, run=dataclasses.replace(run, stand_in=vectors))
     pipeline = corpus.stages() if corpus else []
     if corpus:
         pairs, stage = corpus.pair_count(), settings.pretraining
         probes = 1 + pairs // (stage.batch_size * stage.probe_every)
         cost = stage.epochs * (TRAINING_COST * pairs * USUAL_PAIR_TOKENS + probes * tokens["dev"])
-        pipeline.append(Stage(PRETRAINING, job.pretrain, cost))
+        pipeline.append(
+            Stage(
+                PRETRAINING,
+                job.pretrain,
+                cost,
+                rehearsal=lambda: dry.pretraining(corpus.pairs).trainer,
+            )
+        )
     elif earlier and settings.method == "erec":
-        vectors = read_vectors(earlier.workdir / VECTORS)
-        pipeline.append(Stage(EMBEDDINGS, lambda _: write_vectors(workdir, vectors)))
+        found = vectors()
+        pipeline.append(Stage(EMBEDDINGS, lambda _: write_vectors(workdir, lambda: found)))
     cost = settings.fine_tuning.epochs * (TRAINING_COST * tokens["train"] + tokens["dev"])
     pipeline += [
-        Stage(FINE_TUNING, job.fine_tune, cost),
+        Stage(FINE_TUNING, job.fine_tune, cost, rehearsal=lambda: dry.fine_tuning().trainer),
         Stage("evaluation", job.evaluate, tokens["test"]),
     ]
 
     inputs = splits.report["inputs"] | (corpus.hashes() if corpus else {})
-    content = {f"content of data.{name}": value for name, value in inputs.items()}
-    content[f"content of {'init_from' if earlier else 'model'}"] = origin.hash
+
+    def identity() -> dict[str, Any]:
+        content = {f"content of data.{name}": value for name, value in inputs.items()}
+        content[f"content of {'init_from' if earlier else 'model'}"] = origin.hash()
+        return configs.identity(settings, INPUTS) | content
+
     history = {
         "trained": sorted(digests(key for question in splits.train for key in question.keys)),
         "chosen_on": sorted(digests(key for question in splits.dev for key in question.keys)),
@@ -68,23 +79,19 @@ def train(
     }
     return Pipeline(
         stages=pipeline,
-        config={
-            "system": "erec",
-            "settings": values,
-            "architecture": dataclasses.asdict(bert),
-            "identity": configs.identity(settings, INPUTS) | content,
-        },
+        config={"system": "erec", "settings": stored, "architecture": dataclasses.asdict(bert)},
+        identity=identity,
         texts={
             TOKENIZER: run.vocabulary.tokenizer.to_str,
             HISTORY: lambda: files.to_line(history),
             TEST: lambda: "".join(files.to_line(question_to_json(q)) for q in splits.test),
         },
-        run={key: values[key] for key in ("method", "task", "seed", "upstream_seed", "tagger")}
+        run={key: stored[key] for key in ("method", "task", "seed", "upstream_seed", "tagger")}
         | {"dtype": resolve_dtype(settings.dtype)},
         data=splits.report | {"inputs": inputs},
-        packages=[Path(__file__).parent, Path(coins_jax.core.__file__).parent],
+        packages=[pathlib.Path(file).parent for file in (__file__, coins_jax.core.__file__)],
         weights=bert.layers * bert.width * (4 * bert.width + 2 * bert.inner_width),
-    ).execute(workdir, redo=redo, reuse=reuse)
+    )
 
 
 def _measure(settings: Settings, run: Run, splits: Splits) -> dict[str, int]:

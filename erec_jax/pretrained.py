@@ -2,8 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from flax import traverse_util
@@ -23,6 +22,16 @@ STANDARD = {
     "position_embedding_type": "absolute",
     "is_decoder": False,
     "tie_word_embeddings": True,
+}
+SHAPE = {
+    "vocab_size": "vocab_size",
+    "layers": "num_hidden_layers",
+    "width": "hidden_size",
+    "heads": "num_attention_heads",
+    "inner_width": "intermediate_size",
+    "window": "max_position_embeddings",
+    "segments": "type_vocab_size",
+    "epsilon": "layer_norm_eps",
 }
 TABLES = {"token_table": "word", "position_table": "position", "segment_table": "token_type"}
 LAYER = {
@@ -44,18 +53,8 @@ HEADS = {
 }
 
 
-class Pretrained(NamedTuple):
-    config: BertConfig
-    vocabulary: Vocabulary
-    weight_files: list[Path]
-    files: list[Path]
-
-    def params(self) -> dict[str, Any]:
-        return convert(weights.read_tensors(self.weight_files), self.config)
-
-
-def find(model: str) -> Pretrained:
-    """The BERT with this hub name or in this folder. Its weights are fetched, not yet read."""
+def find(model: str) -> weights.Pretrained[BertConfig, Vocabulary]:
+    """The BERT with this hub name or in this folder."""
     config_file, published = weights.read_config(model, "BERT", STANDARD)
     if tokenizer := weights.find_file(model, "tokenizer.json"):
         text_files, vocabulary = [tokenizer], Vocabulary.load(tokenizer)
@@ -63,21 +62,21 @@ def find(model: str) -> Pretrained:
         text_files = [weights.require_file(model, "vocab.txt")]
         text_files += filter(None, [weights.find_file(model, "tokenizer_config.json")])
         vocabulary = Vocabulary.load(text_files[0], *map(read_json, text_files[1:]))
-    config = BertConfig(
-        vocab_size=published["vocab_size"],
-        layers=published["num_hidden_layers"],
-        width=published["hidden_size"],
-        heads=published["num_attention_heads"],
-        inner_width=published["intermediate_size"],
-        window=published["max_position_embeddings"],
-        segments=published.get("type_vocab_size", 2),
-        epsilon=published.get("layer_norm_eps", 1e-12),
-    )
+    published = {"type_vocab_size": 2, "layer_norm_eps": 1e-12} | published
+    config = BertConfig(**{ours: published[name] for ours, name in SHAPE.items()})
     weights.require_rows(model, vocabulary.size - 1, config.vocab_size)
     if config.segments < 2:
         raise UserError(f"model={model} has no second segment; name a BERT that reads text pairs")
-    weight_files = weights.weight_files(model)
-    return Pretrained(config, vocabulary, weight_files, [config_file, *text_files, *weight_files])
+    return weights.Pretrained(model, config, vocabulary, [config_file, *text_files], convert)
+
+
+def published_config(config: BertConfig) -> dict[str, Any]:
+    return {
+        "architectures": ["BertForMultipleChoice"],
+        **STANDARD,
+        **{name: getattr(config, ours) for ours, name in SHAPE.items()},
+        **{f"{part}_dropout_prob": config.dropout for part in ("attention_probs", "hidden")},
+    }
 
 
 def _names(config: BertConfig) -> Iterator[tuple[str, str]]:
@@ -112,3 +111,13 @@ def convert(tensors: dict[str, np.ndarray], config: BertConfig) -> dict[str, Any
         else:
             raise UserError(f"the model's weights lack {theirs}; name a complete BERT checkpoint")
     return traverse_util.unflatten_dict(params)
+
+
+def to_tensors(params: dict[str, Any], config: BertConfig) -> dict[str, np.ndarray]:
+    """A Chooser without events as the tensors of PyTorch's BertForMultipleChoice."""
+    names = {ours: f"bert.{theirs}" for ours, theirs in _names(config)}
+    names |= {"score.kernel": "classifier.weight", "score.bias": "classifier.bias"}
+    return {
+        names[".".join(map(str, path))]: tensor.T if path[-1] == "kernel" else tensor
+        for path, tensor in traverse_util.flatten_dict(params).items()
+    }

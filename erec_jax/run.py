@@ -2,27 +2,27 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
-import jax
 import numpy as np
+from etils.epath import Path
+from jax.sharding import Mesh
 from jaxtyping import PyTree
 
-from coins_jax.core import stages
+from coins_jax.core import checkpoints, stages
 from coins_jax.core.configs import Dtype
 from coins_jax.core.errors import UserError
 from coins_jax.core.files import hash_texts, read_json
-from coins_jax.core.mesh import MeshShape, make_mesh, replicated
+from coins_jax.core.mesh import MeshShape, make_mesh, place, replicated, state_shardings
 from coins_jax.core.runtime import resolve_dtype
 from coins_jax.core.stages import HISTORY, TOKENIZER
-from coins_jax.core.trainer import Hardware, best_params
+from coins_jax.core.trainer import Hardware
 from erec_jax.bert import BertConfig, Table
 from erec_jax.choice import Chooser
 from erec_jax.data.records import Question, Task
 from erec_jax.events import TaggerName
-from erec_jax.graph.vectors import read_vectors
+from erec_jax.graph.vectors import Vectors, read_vectors
 from erec_jax.sequences import Encoded, Sequencer
 from erec_jax.settings import Alignment, Method
 from erec_jax.training import MODEL, Architecture, score
@@ -55,10 +55,18 @@ class Run:
     bert: BertConfig
     vocabulary: Vocabulary
     hardware: Hardware
+    # For a dry run, which has no embeddings stage behind it.
+    stand_in: Callable[[], Vectors] | None = None
 
     @classmethod
-    def open(cls, workdir: Path, stage: str = FINE_TUNING, dtype: Dtype | None = None) -> Self:
-        """The run in `workdir`, which must have finished `stage`, on this machine's devices."""
+    def open(
+        cls,
+        workdir: Path,
+        stage: str = FINE_TUNING,
+        dtype: Dtype | None = None,
+        hardware: Hardware | None = None,
+    ) -> Self:
+        """A workdir or an export, which must have finished `stage`, on this machine's devices."""
         stored = stages.read_run_config(workdir, "erec")
         stages.require_finished(workdir, stage)
         kind = Kind.of(stored["settings"] | ({"dtype": dtype} if dtype else {}))
@@ -66,12 +74,13 @@ class Run:
             BertConfig(**stored["architecture"]),
             Vocabulary.load(workdir / TOKENIZER),
         )
-        return cls(workdir, kind, bert, vocabulary, Hardware(make_mesh(MeshShape())))
+        return cls(workdir, kind, bert, vocabulary, hardware or Hardware(make_mesh(MeshShape())))
 
     @functools.cached_property
     def sequencer(self) -> Sequencer:
-        kind = self.kind
-        vectors = read_vectors(self.workdir / VECTORS) if kind.method == "erec" else None
+        kind, vectors = self.kind, None
+        if kind.method == "erec":
+            vectors = self.stand_in() if self.stand_in else read_vectors(self.workdir / VECTORS)
         return Sequencer(self.vocabulary, self.bert.window, vectors, kind.tagger, kind.alignment)
 
     @functools.cached_property
@@ -79,7 +88,8 @@ class Run:
         """The frozen event vectors, after a row of zeros."""
         found = self.sequencer.vectors
         table = np.pad(found.vectors, [(1, 0), (0, 0)]) if found else np.zeros((1, 0), np.float32)
-        return jax.device_put(table, replicated(self.hardware.mesh))
+        mesh = self.hardware.mesh
+        return place(table, replicated(mesh)) if isinstance(mesh, Mesh) else table
 
     @property
     def config(self) -> BertConfig:
@@ -87,7 +97,8 @@ class Run:
         return dataclasses.replace(self.bert, event_width=self.table.shape[1], dtype=dtype)
 
     def trained(self, stage: str, shapes: PyTree) -> PyTree:
-        return best_params(self.workdir / stage, {MODEL: shapes}, self.hardware)[MODEL]
+        shardings = state_shardings({MODEL: shapes}, self.hardware.mesh)
+        return checkpoints.trained(self.workdir, stage).restore({MODEL: shapes}, shardings)[MODEL]
 
     @functools.cached_property
     def params(self) -> PyTree:

@@ -4,8 +4,8 @@ import dataclasses
 from typing import Annotated, Literal
 
 from coins_jax.core.configs import Amount, Count, Dtype, Positive, Range, Share
-from coins_jax.core.mesh import MeshShape
 from coins_jax.core.optimizers import Training
+from coins_jax.core.trainer import Machine
 from erec_jax.data.records import Task
 from erec_jax.events import TaggerName
 from erec_jax.graph.settings import Embedding
@@ -60,7 +60,7 @@ class FineTuning(EncoderTraining):
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class Settings(Machine):
     method: Method
     task: Task
     model: str
@@ -76,9 +76,6 @@ class Settings:
     pretraining: Pretraining
     copa: FineTuning
     sct: FineTuning
-    mesh: MeshShape
-    rows_per_device: Count
-    checkpoint_minutes: Amount
 
     @property
     def fine_tuning(self) -> FineTuning:

@@ -38,7 +38,7 @@ class Architecture:
 
     @property
     def shapes(self) -> PyTree:
-        return nnx.to_pure_dict(layers.outline(self.module, self.config)[1])
+        return layers.shapes(self.module, self.config)
 
     def start_from(self, trained: PyTree, seed: int) -> PyTree:
         """The parameters that `trained` has. Only the others are drawn, and compiled."""

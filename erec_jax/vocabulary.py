@@ -1,13 +1,14 @@
 """BERT's word pieces, with the characters that each one covers."""
 
 import collections
+import os
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 from tokenizers import BertWordPieceTokenizer, Encoding, Tokenizer
 
 from coins_jax.core.errors import UserError
+from coins_jax.core.files import local
 from coins_jax.core.tokenizing import verbatim
 
 SPECIAL = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
@@ -21,12 +22,12 @@ class Vocabulary:
         self.cls, self.sep, self.mask = ids["[CLS]"], ids["[SEP]"], ids["[MASK]"]
 
     @classmethod
-    def load(cls, file: Path, options: Mapping[str, Any] | None = None) -> Self:
+    def load(cls, file: os.PathLike, options: Mapping[str, Any] | None = None) -> Self:
         """From tokenizer.json, or from vocab.txt and the `options` of tokenizer_config.json."""
         options = options or {}
         try:
-            if file.suffix == ".json":
-                return cls(Tokenizer.from_file(str(file)))
+            if str(file).endswith(".json"):
+                return cls(Tokenizer.from_file(str(local(file))))
             tokenizer = BertWordPieceTokenizer(
                 str(file),
                 lowercase=options.get("do_lower_case", True),

@@ -1,18 +1,16 @@
-"""Which items go together: shuffled by step for training, by size and resumably for inference."""
+"""Which items go together: shuffled by step for training, by size for inference."""
 
 import functools
 import itertools
 import math
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 from jaxtyping import Int
 from tqdm import tqdm
 
-from coins_jax.core.files import hash_texts, read_json_lines, to_line
+from coins_jax.core.files import hash_texts
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -65,6 +63,15 @@ def draw(items: Sequence[Item], keys: Sequence[str], count: int, seed: int) -> l
     return [item for item, key in zip(items, keys, strict=True) if key in drawn]
 
 
+def sorted_batches(
+    items: Sequence[Item], size: Callable[[Item], Any], batch_size: int, done: Collection[int] = ()
+) -> tuple[int, list[list[int]]]:
+    """The rows to fill each batch up to, and batches of the indices not `done`, by size."""
+    rows = min(batch_size, bucket(len(items), 1, factor=4))
+    waiting = (index for index in range(len(items)) if index not in done)
+    return rows, list(windows(sorted(waiting, key=lambda index: size(items[index])), rows))
+
+
 def map_in_batches(
     work: Callable[[Sequence[Item], int], Sequence[Result]],
     items: Sequence[Item],
@@ -72,26 +79,11 @@ def map_in_batches(
     size: Callable[[Item], Any],
     batch_size: int,
     bar: tqdm,
-    journal: Path | None = None,
 ) -> list[Result]:
-    """The result for each item. `work` takes a batch and the number of rows to fill it up to.
-
-    A `journal` keeps each finished batch, as JSON, for a later call to go on from.
-    """
+    """The result for each item. `work` takes a batch and the number of rows to fill it up to."""
     results: dict[int, Result] = {}
-    if journal and journal.exists():
-        # A kill can tear the last line.
-        os.truncate(journal, journal.read_bytes().rfind(b"\n") + 1)
-        results = {index: result for batch in read_json_lines(journal) for index, result in batch}
-        bar.n = bar.initial = bar.last_print_n = len(results)
-    waiting = sorted(sorted(set(range(len(items))) - set(results)), key=lambda at: size(items[at]))
-    rows = min(batch_size, bucket(len(items), 1, factor=4))
-    for start in range(0, len(waiting), rows):
-        indices = waiting[start : start + rows]
-        batch = list(zip(indices, work([items[at] for at in indices], rows), strict=True))
-        if journal:
-            with journal.open("a", encoding="utf-8") as file:
-                file.write(to_line(batch))
-        results.update(batch)
-        bar.update(len(batch))
+    rows, batches = sorted_batches(items, size, batch_size)
+    for indices in batches:
+        results.update(zip(indices, work([items[index] for index in indices], rows), strict=True))
+        bar.update(len(indices))
     return [results[index] for index in range(len(items))]

@@ -11,11 +11,12 @@ import os
 import sys
 import typing
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
+from etils.epath import Path
+
 from coins_jax.core import configs, files
-from coins_jax.core.errors import UserError
+from coins_jax.core.errors import Stopped, UserError
 from coins_jax.core.progress import log_beside_bars
 
 
@@ -29,9 +30,10 @@ def path(text: str) -> Path:
 
 
 class Commands:
-    """The parser of `SYSTEM-jax`. It starts with `train`, which is the same for both systems."""
+    """The parser of `SYSTEM-jax`. It starts with the commands that both systems have."""
 
     def __init__(self, system: str, description: str):
+        self.system = system
         self.parser = Parser(prog=f"{system}-jax", description=description)
         version = importlib.metadata.version("coins-jax")
         self.parser.add_argument("--version", action="version", version=version)
@@ -46,6 +48,29 @@ class Commands:
         )
         train.add_argument("--redo", metavar="STAGE", help="discard this stage and the later ones")
         train.add_argument("--reuse", action="store_true", help="keep stages that older code ran")
+        train.add_argument(
+            "--dry_run", action="store_true", help="only report parameters, steps and memory"
+        )
+        train.add_argument("--devices", type=int, default=0, help="how many a dry run plans for")
+
+        check = self.add("selfcheck", "Test this machine's arithmetic, sharding and checkpoints.")
+        check.add_argument(
+            "--workdir", type=path, default="runs", help="where to write; default: %(default)s"
+        )
+        for command in (train, check):
+            hosts = command.add_argument_group("many hosts")
+            hosts.add_argument(
+                "--distributed", action="store_true", help="find them in a TPU pod or Slurm job"
+            )
+            hosts.add_argument("--coordinator", metavar="HOST:PORT", help="of the first host")
+            hosts.add_argument("--num_processes", type=int)
+            hosts.add_argument("--process_id", type=int, help="from 0")
+
+        self.export = self.add_using_model("export", "Write a trained model for use elsewhere.")
+        self.export.add_argument(
+            "--format", required=True, choices=("orbax", "huggingface", "stablehlo")
+        )
+        self.export.add_argument("--output", type=path, required=True, help="a new folder")
 
     def add(self, name: str, summary: str) -> argparse.ArgumentParser:
         return self._commands.add_parser(
@@ -54,7 +79,7 @@ class Commands:
 
     def add_using_model(self, name: str, summary: str) -> argparse.ArgumentParser:
         command = self.add(name, summary)
-        command.add_argument("--model", type=path, required=True, help="a workdir")
+        command.add_argument("--model", type=path, required=True, help="a workdir or orbax export")
         command.add_argument(
             "--dtype", choices=typing.get_args(configs.Dtype), help="default: the run's setting"
         )
@@ -67,6 +92,8 @@ class Commands:
             args.values = read_config(args.config) | _overrides(rest)
         elif rest:
             self.parser.error(f"unknown argument {rest[0]}")
+        elif args.command == "selfcheck":
+            args.values = read_config(f"{self.system}:tiny")
         return args
 
 
@@ -91,13 +118,13 @@ def destination(output: Path | None, *sources: str) -> contextlib.AbstractContex
     """Where `--output` leads. A file is replaced only once all has been written."""
     if output is None:
         return contextlib.nullcontext(sys.stdout)
-    if output.is_dir() or not output.parent.is_dir():
+    if output.is_dir() or not (files.is_remote(output) or output.parent.is_dir()):
         raise UserError(f"--output={output} cannot be written; name a file in a folder that exists")
-    if any(output.resolve() == path(source).resolve() for source in sources):
+    if any(os.path.realpath(output) == os.path.realpath(path(source)) for source in sources):
         raise UserError(f"--output={output} is the input; name another file")
     # A pipe or a device, such as /dev/stdout, must be written to, not replaced.
-    if output.is_symlink() or (output.exists() and not output.is_file()):
-        return output.open("w", encoding="utf-8")
+    if os.path.islink(output) or (os.path.exists(output) and not os.path.isfile(output)):
+        return open(output, "w", encoding="utf-8")
     return files.replacing(output)
 
 
@@ -121,4 +148,7 @@ def exit_status(command: Callable[[], dict[str, Any] | None]) -> int:
     except KeyboardInterrupt:
         print("interrupted; `train` goes on from its last checkpoint", file=sys.stderr)
         return 130
+    except Stopped:
+        print("stopped; the same command goes on from here", file=sys.stderr)
+        return 143
     return 0

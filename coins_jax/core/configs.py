@@ -3,17 +3,20 @@
 import dataclasses
 import difflib
 import math
+import re
 import runpy
 import typing
 from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
+from etils.epath import Path, PathLike
+
+from coins_jax.core import files
 from coins_jax.core.errors import UserError
 
 Settings = TypeVar("Settings")
 
-_MACHINE = ("mesh.data", "mesh.fsdp", "rows_per_device", "decode_batch_size", "checkpoint_minutes")
+_MACHINE = ("mesh.", "remat", "rows_per_device", "decode_batch_size", "checkpoint_minutes")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,16 +51,16 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
 def identity(settings: Any, inputs: Collection[str]) -> dict[str, Any]:
     """The settings that results depend on. `inputs` count by their content, not their name."""
     values = flatten(dataclasses.asdict(settings))
-    return {key: value for key, value in values if key not in inputs and key not in _MACHINE}
+    return {key: value for key, value in values if not (key in inputs or key.startswith(_MACHINE))}
 
 
-def read_config(spec: str, shipped: Path) -> dict[str, Any]:
+def read_config(spec: str, shipped: PathLike) -> dict[str, Any]:
     """The values of `FILE[:PRESET]` by dotted key. FILE may also name a config in `shipped`."""
-    name, _, preset = spec.partition(":")
-    path = next((p for p in (Path(name), shipped / f"{name}.py") if p.is_file()), None)
+    name, preset = re.split(r":(?!//)", spec + ":")[:2]
+    path = next((p for p in (Path(name), Path(shipped, f"{name}.py")) if p.is_file()), None)
     if path is None or path.suffix != ".py":
         raise UserError(f"--config={spec}: no such Python file; name one, or a shipped config")
-    module = runpy.run_path(str(path))
+    module = runpy.run_path(str(files.local(path)))
     if "get_config" not in module:
         raise UserError(f"{path}: defines no get_config(); start from a copy of a shipped config")
     if preset and preset not in module.get("PRESETS", [preset]):
@@ -70,14 +73,19 @@ def build(cls: type[Settings], values: Mapping[str, Any]) -> Settings:
     """The nested dataclass `cls` from values by dotted key, which may still be flags' strings."""
     used: list[str] = []
 
-    def make(kind: Any, key: str) -> Any:
+    def make(kind: Any, key: str, default: Any = None) -> Any:
         if dataclasses.is_dataclass(kind) and isinstance(kind, type):
             hints = typing.get_type_hints(kind, include_extras=True).items()
-            return kind(**{name: make(hint, f"{key}.{name}".lstrip(".")) for name, hint in hints})
-        if key not in values:
+            return kind(
+                **{
+                    name: make(hint, f"{key}.{name}".lstrip("."), getattr(kind, name, None))
+                    for name, hint in hints
+                }
+            )
+        if key not in values and default is None:
             raise UserError(f"the config lacks the key {key}; start from a shipped config")
         used.append(key)
-        return checked(kind, key, values[key])
+        return checked(kind, key, values.get(key, default))
 
     settings = make(cls, "")
     for key in sorted(values.keys() - used):

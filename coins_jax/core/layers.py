@@ -10,10 +10,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Key, UInt32
 
+from coins_jax.core.mesh import backend, keep_rows
+
 # Finite, so that a query with no key to attend to gives no NaN.
 MASKED = -1e30
 
 Config = TypeVar("Config")
+Output = TypeVar("Output")
 Module = TypeVar("Module", bound=nnx.Module)
 
 
@@ -89,7 +92,7 @@ def _streams_weights(dtype: str) -> bool:
 
     XLA's float32 CPU kernels gain 40% by it at 40 tokens; its bfloat16 kernels lose.
     """
-    return dtype == "float32" and jax.default_backend() == "cpu"
+    return dtype == "float32" and backend() == "cpu"
 
 
 def project(
@@ -102,8 +105,10 @@ def project(
 
 
 class Linear(nnx.Module):
-    def __init__(self, inputs: int, outputs: int, dtype: str, rngs: nnx.Rngs):
-        self.dtype = dtype
+    """With `splits`, its outputs stay spread over the tensor axis."""
+
+    def __init__(self, inputs: int, outputs: int, dtype: str, rngs: nnx.Rngs, splits: bool = False):
+        self.dtype, self.splits = dtype, splits
         self.transposed = False
         self.kernel = nnx.Param(0.02 * rngs.normal((inputs, outputs)))
         self.bias = nnx.Param(jnp.zeros(outputs))
@@ -114,13 +119,19 @@ class Linear(nnx.Module):
             y = project(flat, kernel, self.dtype)
         else:
             y = contract("ni,io->no", self.dtype, flat, kernel)
-        return (y + self.bias[...]).reshape(*x.shape[:-1], -1)
+        y = (y + self.bias[...]).reshape(*x.shape[:-1], -1)
+        return keep_rows(y, split=-1 if self.splits else None)
 
     def prepare_for_decoding(self) -> None:
         """Stores the kernel once in the type and layout that each decoding step would want."""
         kernel = self.kernel[...].astype(self.dtype)
         self.transposed = _streams_weights(self.dtype)
         self.kernel = nnx.Param(kernel.T if self.transposed else kernel)
+
+
+def rematerialised(layer: Callable[..., Output], wanted: bool) -> Callable[..., Output]:
+    """The layer, which if `wanted` keeps only its inputs for the backward pass and runs again."""
+    return jax.checkpoint(layer) if wanted else layer
 
 
 def layer_norm(width: int, epsilon: float, rngs: nnx.Rngs) -> nnx.LayerNorm:
@@ -139,16 +150,20 @@ def random_params(
 
 
 @functools.cache
-def outline(model: Callable[[Any, nnx.Rngs], nnx.Module], config: Any) -> tuple[Any, nnx.State]:
+def _outline(model: Callable[[Any, nnx.Rngs], nnx.Module], config: Any) -> tuple[Any, nnx.State]:
     """A model's structure, and the shapes of its parameters."""
     return nnx.split(nnx.eval_shape(lambda: model(config, nnx.Rngs(0))))
+
+
+def shapes(model: Callable[[Config, nnx.Rngs], nnx.Module], config: Config) -> dict[str, Any]:
+    return nnx.to_pure_dict(_outline(model, config)[1])
 
 
 def bind(
     model: Callable[[Config, nnx.Rngs], Module], config: Config, params: dict[str, Any]
 ) -> Module:
     """The model that holds `params`."""
-    return nnx.merge(outline(model, config)[0], params)
+    return nnx.merge(_outline(model, config)[0], params)
 
 
 def attention(
@@ -160,6 +175,7 @@ def attention(
     dropout: Dropout,
 ) -> Float[Array, "rows q heads size"]:
     """Scaled dot-product attention where `mask` is true."""
+    query, key, value = (keep_rows(part, split=2) for part in (query, key, value))
     scores = contract("rqhd,rkhd->rhqk", dtype, query / math.sqrt(query.shape[-1]), key)
     weights = jax.nn.softmax(jnp.where(mask[:, None], scores, MASKED))
     return contract("rhqk,rkhd->rqhd", dtype, dropout(weights), value)

@@ -1,53 +1,163 @@
-"""The device mesh, and where parameters and batches lie on it."""
+"""The device mesh, and where parameters, batches and activations lie on it."""
 
 import dataclasses
-from typing import Annotated
+import functools
+import math
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
-from jaxtyping import PyTree
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, PyTree, Shaped
 
 from coins_jax.core.configs import Range
 from coins_jax.core.errors import UserError
 
-AXES = ("data", "fsdp")
+AXES = ("data", "fsdp", "tensor")
+ROWS = AXES[:2]
+# Which dimension the tensor axis splits, by a parameter's last two names or its last. Attention and
+# the MLP each split the outputs of their first matrix and the inputs of their second, so that each
+# needs one sum over the axis.
+_WIDENING = ("attention_in", "query", "key", "value", "mlp_in", "fusion")
+_TENSOR_DIMENSION: dict[tuple[Any, ...], int] = {
+    **{(module, name): -1 for module in _WIDENING for name in ("kernel", "bias")},
+    **{(module, "kernel"): 0 for module in ("attention_out", "out", "mlp_out")},
+    ("token_table",): 0,
+}
+
+# `with target("tpu")` shapes programs for a backend that this machine need not have.
+target = jax.make_user_context(None)
+
+
+def backend() -> str:
+    return target.value or jax.default_backend()
 
 
 @dataclasses.dataclass(frozen=True)
 class MeshShape:
-    """Devices along each axis; -1 takes all that the other axis leaves."""
+    """Devices along each axis; -1 takes all that the other axes leave."""
 
     data: Annotated[int, Range(-1)] = -1
     fsdp: Annotated[int, Range(-1)] = 1
+    tensor: Annotated[int, Range(-1)] = 1
+
+    def sizes(self, devices: int) -> tuple[int, ...]:
+        wanted = dataclasses.astuple(self)
+        divisors = [n for n in range(1, devices + 1) if devices % n == 0]
+        fitting = [
+            (devices // (fsdp * tensor), fsdp, tensor)
+            for tensor in divisors
+            for fsdp in divisors
+            if devices % (fsdp * tensor) == 0
+        ]
+
+        def distance(sizes: tuple[int, ...]) -> float:
+            pairs = zip(wanted, sizes, strict=True)
+            return sum(abs(math.log((asked or 0.5) / size)) for asked, size in pairs if asked >= 0)
+
+        nearest = sorted(fitting, key=distance)[:5]
+        if distance(nearest[0]):
+            raise UserError(
+                f"mesh (data, fsdp, tensor) = {wanted} does not fit {devices} device(s); "
+                f"use sizes whose product is {devices}, such as {', '.join(map(str, nearest))}"
+            )
+        return nearest[0]
 
 
-def make_mesh(shape: MeshShape) -> Mesh:
-    devices = jax.device_count()
-    fitting = [(devices // n, n) for n in range(1, devices + 1) if devices % n == 0]
-    for data, fsdp in fitting:
-        if shape.data in (data, -1) and shape.fsdp in (fsdp, -1):
-            return jax.make_mesh((data, fsdp), AXES, (AxisType.Auto,) * 2)
-    raise UserError(
-        f"mesh.data={shape.data} and mesh.fsdp={shape.fsdp} do not fit {devices} device(s); "
-        f"use one of (data, fsdp) = {', '.join(map(str, fitting))}"
-    )
+def make_mesh(shape: MeshShape, devices: int = 0) -> Mesh | AbstractMesh:
+    """A mesh of all hosts' devices or, to plan with, of a number of imagined `devices`."""
+    make: Any = AbstractMesh if devices else jax.make_mesh
+    return make(shape.sizes(devices or jax.device_count()), AXES, (AxisType.Auto,) * len(AXES))
 
 
-def state_shardings(tree: PyTree, mesh: Mesh) -> PyTree:
-    """Each array split over the FSDP axis along its longest dimension that divides, if any."""
-
-    def sharding(array: jax.ShapeDtypeStruct) -> NamedSharding:
-        sizes = [size if size % mesh.shape["fsdp"] == 0 else 0 for size in array.shape]
-        spec = [None] * sizes.index(max(sizes)) + ["fsdp"] if any(sizes) else []
-        return NamedSharding(mesh, PartitionSpec(*spec))
-
-    return jax.tree.map(sharding, tree)
+def mesh_of(devices: list[jax.Device]) -> Mesh:
+    return Mesh(np.array(devices).reshape(-1, 1, 1), AXES)
 
 
-def replicated(mesh: Mesh) -> NamedSharding:
+def state_shardings(tree: PyTree, mesh: Mesh | AbstractMesh) -> PyTree:
+    """Matrices split by name over the tensor axis, and all arrays once more over the FSDP axis.
+
+    FSDP takes the longest dimension that it divides. An axis that divides none is left out.
+    """
+
+    def sharding(path: tuple[Any, ...], array: jax.ShapeDtypeStruct) -> NamedSharding:
+        names = tuple(getattr(key, "key", None) for key in path)
+        at = _TENSOR_DIMENSION.get(names[-2:], _TENSOR_DIMENSION.get(names[-1:]))
+        spec: list[tuple[str, ...]] = [()] * array.ndim
+        sizes = list(array.shape)
+        if at is not None and mesh.shape["tensor"] > 1 and sizes[at] % mesh.shape["tensor"] == 0:
+            spec[at], sizes[at] = ("tensor",), sizes[at] // mesh.shape["tensor"]
+        if any(sizes := [size * (size % mesh.shape["fsdp"] == 0) for size in sizes]):
+            spec[sizes.index(max(sizes))] += ("fsdp",)
+        return NamedSharding(mesh, PartitionSpec(*(axes or None for axes in spec)))
+
+    return jax.tree.map_with_path(sharding, tree)
+
+
+def replicated(mesh: Mesh | AbstractMesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec())
 
 
-def row_sharding(mesh: Mesh, axis: int = 0) -> NamedSharding:
-    """Rows, along `axis`, spread over all devices."""
-    return NamedSharding(mesh, PartitionSpec(*[None] * axis, AXES))
+def row_sharding(mesh: Mesh | AbstractMesh, axis: int = 0) -> NamedSharding:
+    """Rows, along `axis`, spread over the data and FSDP axes."""
+    return NamedSharding(mesh, PartitionSpec(*[None] * axis, ROWS))
+
+
+def row_groups(mesh: Mesh | AbstractMesh) -> int:
+    """Into how many parts the rows of a batch are split."""
+    return math.prod(mesh.shape[axis] for axis in ROWS)
+
+
+def place(tree: PyTree, shardings: PyTree) -> PyTree:
+    """Copies of arrays on a mesh. Each host sends its own devices their shards and no more."""
+
+    def one(sharding: NamedSharding, array: Any) -> Array:
+        spans_hosts = isinstance(array, jax.Array) and not array.is_fully_addressable
+        if sharding.is_fully_addressable or spans_hosts:
+            return jax.device_put(array, sharding, may_alias=False)
+        return jax.make_array_from_callback(array.shape, sharding, np.asarray(array).__getitem__)
+
+    return jax.tree.map(
+        lambda sharding, part: jax.tree.map(functools.partial(one, sharding), part), shardings, tree
+    )
+
+
+def _has_choice(mesh: AbstractMesh) -> bool:
+    """False outside a mesh, on one device, and inside `on_each_device`."""
+    return bool(mesh.auto_axes) and mesh.size > 1
+
+
+def keep_rows(
+    x: Shaped[Array, "rows ..."], *, split: int | None = None
+) -> Shaped[Array, "rows ..."]:
+    """Pins activations to their rows' devices, so that FSDP moves weights instead.
+
+    Dimension `split` goes over the tensor axis if it divides. Outside a mesh this does nothing.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if not _has_choice(mesh):
+        return x
+    spec: list[Any] = [ROWS] + [None] * (x.ndim - 1)
+    if split is not None and x.shape[split] % mesh.shape["tensor"] == 0:
+        spec[split] = "tensor"
+    return jax.lax.with_sharding_constraint(x, PartitionSpec(*spec))
+
+
+def on_each_device(
+    function: Callable[[PyTree, PyTree], PyTree], weights: PyTree, rows: PyTree
+) -> PyTree:
+    """Inside jit: each device that holds `weights` runs `function` alone on a share of `rows`.
+
+    Its loops then end as soon as its own rows are done.
+    """
+    mesh = jax.typeof(jax.tree.leaves(weights)[0]).sharding.mesh
+    if not _has_choice(mesh):
+        return function(weights, rows)
+    count, shared = len(jax.tree.leaves(rows)[0]), PartitionSpec(AXES)
+    filled = jnp.arange(count + -count % mesh.size).clip(max=count - 1)
+    results = jax.shard_map(
+        function, mesh=mesh, in_specs=(PartitionSpec(), shared), out_specs=shared, check_vma=False
+    )(weights, jax.tree.map(lambda array: array[filled], rows) if count % mesh.size else rows)
+    return jax.tree.map(lambda array: array[:count], results)

@@ -1,15 +1,18 @@
 """A whole run of `train`: claims the workdir, runs the stages not yet done, writes the results."""
 
+import contextlib
 import dataclasses
 import importlib.metadata
 import logging
+import pathlib
+import uuid
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
+from etils.epath import Path
 
-from coins_jax.core import files, runtime, stages
+from coins_jax.core import files, hosts, runtime, stages
 from coins_jax.core.errors import UserError
 from coins_jax.core.progress import counted
 from coins_jax.core.stages import RESULTS, Stage
@@ -23,15 +26,17 @@ LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers",
 class Pipeline:
     # The last stage's summary is the head of results.json.
     stages: Sequence[Stage]
-    # For config.json, with the `system` and the `identity` that a continued run must share.
+    # For config.json, with the `system`.
     config: Mapping[str, Any]
+    # What a continued run must share with the first. It reads every input, the weights too.
+    identity: Callable[[], Mapping[str, Any]]
     # The text of each file beside the stages' folders.
     texts: Mapping[str, Callable[[], str]]
     # For results.json: what was run, and on which data.
     run: Mapping[str, Any]
     data: Mapping[str, Any]
     # The folders of the code that results depend on.
-    packages: Sequence[Path]
+    packages: Sequence[pathlib.Path]
     # The parameters that a token passes through, for the time estimate.
     weights: int
 
@@ -43,19 +48,32 @@ class Pipeline:
         code = files.hash_files(
             path for root in self.packages for path in sorted(root.rglob("*.py"))
         )
-        with stages.claim(workdir, self.config, [*self.texts, *names]):
-            pending = stages.plan(workdir, self.stages, code, redo=redo, reuse=reuse)
-            self._announce(workdir, pending)
-            for name, text in self.texts.items() if pending else ():
-                with files.replacing(workdir / name) as file:
-                    file.write(text())
-            for stage in pending:
-                stages.run(workdir, stage, code)
-            if pending or not (workdir / RESULTS).exists():
-                files.write_json(workdir / RESULTS, self._results(workdir, code))
-        return files.read_json(workdir / RESULTS)
+        config = {**self.config, "identity": self.identity()}
+        with hosts.catching_sigterm(), contextlib.ExitStack() as held:
 
-    def _announce(self, workdir: Path, pending: Sequence[Stage]) -> None:
+            def begin() -> list[str]:
+                held.enter_context(stages.claim(workdir, config, [*self.texts, *names]))
+                pending = stages.plan(workdir, self.stages, code, redo=redo, reuse=reuse)
+                self._announce(workdir, pending)
+                for name, text in self.texts.items() if pending else ():
+                    with files.replacing(workdir / name) as file:
+                        file.write(text())
+                return [stage.name for stage in pending]
+
+            def end() -> dict[str, Any]:
+                if pending or not (workdir / RESULTS).exists():
+                    files.write_json(workdir / RESULTS, self._results(workdir, code))
+                return files.read_json(workdir / RESULTS)
+
+            _require_alike({**config["identity"], **self.run, "the code": code})
+            pending = hosts.on_leader(begin)
+            require_shared(workdir)
+            for stage in self.stages:
+                if stage.name in pending:
+                    stages.run(workdir, stage, code)
+            return hosts.on_leader(end)
+
+    def describe_data(self) -> None:
         if self.data["bundled_sample"]:
             logger.info(
                 "No data named: using the bundled sample, which is small and model-written. "
@@ -64,6 +82,9 @@ class Pipeline:
         sizes = {name: split["size"] for name, split in self.data["splits"].items()}
         logger.info("Data: %s", counted(sizes))
         logger.info("Removed: %s", counted(self.data["removed"]))
+
+    def _announce(self, workdir: Path, pending: Sequence[Stage]) -> None:
+        self.describe_data()
         if not pending:
             logger.info("Every stage has finished in %s.", workdir)
             return
@@ -75,7 +96,7 @@ class Pipeline:
             jax.default_backend(),
             ", ".join(
                 f"{name} {max(1, tokens * minutes_per_token + seconds / 60):,.0f} min"
-                for name, _, tokens, seconds in pending
+                for name, _, tokens, seconds, _ in pending
             ),
         )
 
@@ -91,3 +112,31 @@ class Pipeline:
             "versions": {"code": code}
             | {name: importlib.metadata.version(name) for name in ("coins-jax", *LIBRARIES)},
         }
+
+
+# From a config's values by dotted key, a workdir, and a number of imagined devices or 0.
+Build = Callable[[Mapping[str, Any], Path, int], Pipeline]
+
+
+def _require_alike(facts: Mapping[str, Any]) -> None:
+    first, *others = hosts.each(lambda: facts)
+    for other in others:
+        if differing := [key for key in {**first, **other} if first.get(key) != other.get(key)]:
+            raise UserError(
+                f"the hosts differ in {', '.join(differing)}; give all the same command and files"
+            )
+
+
+def require_shared(folder: Path) -> None:
+    """Refuses a folder that is not the same one on every host."""
+    if hosts.count() == 1:
+        return
+    probe = folder / hosts.on_leader(lambda: f".{uuid.uuid4().hex}.part")
+    hosts.on_leader(lambda: probe.write_text("probe"))
+    seen = hosts.each(probe.exists)
+    hosts.on_leader(probe.unlink)
+    if not all(seen):
+        raise UserError(
+            f"host {seen.index(False)} does not see the first host's {folder}; "
+            "name a --workdir at gs:// or on a shared file system"
+        )

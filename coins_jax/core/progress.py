@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 
 from tqdm import tqdm
 
+from coins_jax.core import hosts
+
 
 class _BesideBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
@@ -32,6 +34,7 @@ def progress(
         mininterval=seconds,
         smoothing=0.05,
         delay=0 if items is None else 3,
+        disable=not hosts.is_leader(),
     )
 
 

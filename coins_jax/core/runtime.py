@@ -6,10 +6,12 @@ import platform
 import timeit
 from pathlib import Path
 
+import fsspec.config
 import jax
 
 from coins_jax.core.configs import Dtype
 from coins_jax.core.layers import contract
+from coins_jax.core.mesh import backend
 
 
 def configure() -> None:
@@ -18,6 +20,8 @@ def configure() -> None:
         _keep_freed_memory()
     # The hub's client would log each retry before the one line that says it cannot be reached.
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    # Other hosts write to the workdir too, so a bucket's listings may not be cached.
+    fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
     if not jax.config.values["jax_compilation_cache_dir"]:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(cache / "coins-jax"))
@@ -34,7 +38,7 @@ def resolve_dtype(dtype: Dtype) -> str:
     """`auto` is bfloat16 where the hardware multiplies it natively; emulated, it is the slower."""
     if dtype != "auto":
         return dtype
-    if jax.default_backend() != "cpu":
+    if backend() != "cpu":
         return "bfloat16"
     cpu = Path("/proc/cpuinfo")
     return "bfloat16" if cpu.exists() and "avx512_bf16" in cpu.read_text() else "float32"

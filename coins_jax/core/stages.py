@@ -2,14 +2,13 @@
 
 import contextlib
 import logging
-import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import filelock
+from etils.epath import Path
 
+from coins_jax.core import files, hosts, locks
 from coins_jax.core.errors import UserError
 from coins_jax.core.files import read_json, write_json
 
@@ -19,28 +18,41 @@ FORMAT_VERSION = 1
 CONFIG, RESULTS, PREDICTIONS = "config.json", "results.json", "predictions.jsonl"
 TOKENIZER, HISTORY, TEST = "tokenizer.json", "history.json", "test.jsonl"
 RECORD = "stage.json"
+# In a stage's folder: numbered checkpoints of the best parameters and of the whole state, and other
+# unfinished work. A finished stage keeps only the last of the best.
+BEST, LATEST, SHARDS = "best", "latest", "shards"
 
 
 class Stage(NamedTuple):
     name: str
-    # Fills the stage's folder, going on from whatever it finds there, and returns a summary.
+    # Called on every host. It fills the stage's folder, going on from whatever it finds there, and
+    # returns a summary.
     run: Callable[[Path], Mapping[str, Any]]
     # Rough cost, in tokens run forward through the model and in seconds of other work.
     tokens: float = 0
     seconds: float = 0
+    # Of a training stage: its Trainer, with stand-ins for what earlier stages would make.
+    rehearsal: Callable[[], Any] | None = None
 
 
-def read_run_config(workdir: Path, system: str) -> dict[str, Any]:
+def numbered(folder: Path) -> dict[int, Path]:
+    """The checkpoints in `folder` by step, in order."""
+    paths = (path for path in files.children(folder) if path.name.isdecimal())
+    return dict(sorted((int(path.name), path) for path in paths))
+
+
+def read_run_config(workdir: Path, system: str | None = None) -> dict[str, Any]:
+    """The config.json of a workdir or an Orbax export."""
     config = read_json(workdir / CONFIG) if (workdir / CONFIG).is_file() else {}
     if "format_version" not in config:
-        raise UserError(f"{workdir} holds no run; name a workdir that `train` wrote")
+        raise UserError(f"{workdir} holds no run; name a workdir, or an orbax export of one")
     if config["format_version"] > FORMAT_VERSION:
         raise UserError(
             f"{workdir} has format version {config['format_version']}, and this release reads up "
             f"to {FORMAT_VERSION}; upgrade coins-jax"
         )
     # COINS's workdirs need not name their system.
-    if (found := config.get("system", "coins")) != system:
+    if (found := config.setdefault("system", "coins")) != (system or found):
         raise UserError(f"{workdir} holds a run of {found}-jax; use that, or name another workdir")
     return config
 
@@ -50,8 +62,20 @@ def read_record(workdir: Path, stage: str) -> dict[str, Any]:
     return read_json(path) if (path := workdir / stage / RECORD).exists() else {}
 
 
+def outcome_hash(workdir: Path, stage: str) -> str:
+    """Identifies a finished stage, the same in a workdir and in its export."""
+    facts = read_run_config(workdir)["identity"], read_record(workdir, stage)["summary"]
+    return files.hash_texts(map(repr, facts))
+
+
 def is_finished(workdir: Path, stage: str) -> bool:
     return "summary" in read_record(workdir, stage)
+
+
+def test_set(model: Path) -> str:
+    if not (model / TEST).exists():
+        raise UserError(f"{model} holds no test set, as no export does; name one with --input")
+    return str(model / TEST)
 
 
 def require_finished(workdir: Path, stage: str) -> None:
@@ -67,13 +91,11 @@ def claim(workdir: Path, config: Mapping[str, Any], outputs: Sequence[str]) -> I
             if (workdir / name).exists():
                 raise UserError(f"{workdir} holds {name} but no run; choose another --workdir")
     workdir.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(workdir / ".lock").acquire(blocking=False)
-    except filelock.Timeout as error:
-        raise UserError(f"{workdir} is in use by a run; wait, or use another --workdir") from error
-    with lock:
+    with locks.exclusive(workdir):
         if (workdir / CONFIG).exists():
             stored = read_run_config(workdir, config["system"])
+            if stored.get("export"):
+                raise UserError(f"{workdir} is an export; give it as init_from, not as --workdir")
             _require_same(workdir, stored["identity"], config["identity"])
         else:
             write_json(workdir / CONFIG, {"format_version": FORMAT_VERSION, **config})
@@ -116,27 +138,47 @@ def plan(
         # Last first, so that an interruption leaves no stage that outlived its inputs.
         for name in reversed(names[names.index(redo) :]):
             (workdir / name / RECORD).unlink(missing_ok=True)
-            _clear(workdir / name)
+            files.remove(workdir / name)
+    for folder in (workdir, *(workdir / name for name in names)):
+        files.remove_drafts(folder)
+    for name in names:
+        _tidy(workdir, name)
     return [stage for stage in stages if not is_finished(workdir, stage.name)]
 
 
-def _clear(folder: Path) -> None:
-    if folder.exists():
-        shutil.rmtree(folder)
+def _tidy(workdir: Path, stage: str) -> None:
+    if is_finished(workdir, stage):
+        folder = workdir / stage
+        for path in (folder / LATEST, folder / SHARDS, *[*numbered(folder / BEST).values()][:-1]):
+            files.remove(path)
 
 
 def run(workdir: Path, stage: Stage, code: str) -> None:
     folder = workdir / stage.name
-    if record := read_record(workdir, stage.name):
-        logger.info("%s: continuing", stage.name)
-    else:
-        _clear(folder)
-        folder.mkdir()
-        record = {"code": code, "accepted_by": code, "seconds": 0}
-        write_json(folder / RECORD, record)
-    start = time.monotonic()
+
+    def begin() -> dict[str, Any]:
+        if record := read_record(workdir, stage.name):
+            logger.info("%s: continuing", stage.name)
+            return record
+        files.remove(folder)
+        folder.mkdir(exist_ok=True)
+        write_json(folder / RECORD, record := {"code": code, "accepted_by": code, "seconds": 0})
+        return record
+
+    hosts.each(hosts.stop_if_told)
+    record, start = hosts.on_leader(begin), time.monotonic()
+
+    def end(**outcome: Any) -> None:
+        seconds = round(record["seconds"] + time.monotonic() - start, 1)
+        write_json(folder / RECORD, record | {"seconds": seconds} | outcome)
+        _tidy(workdir, stage.name)
+
     try:
-        record["summary"] = stage.run(folder)
-    finally:
-        record["seconds"] = round(record["seconds"] + time.monotonic() - start, 1)
-        write_json(folder / RECORD, record)
+        summary = stage.run(folder)
+    except BaseException:
+        if hosts.is_leader():
+            # A second fault, as on a full disk, must not hide the first.
+            with contextlib.suppress(OSError):
+                end()
+        raise
+    hosts.on_leader(lambda: end(summary=summary))

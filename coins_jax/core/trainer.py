@@ -5,27 +5,37 @@ gradient clipping and its own optimiser state.
 """
 
 import dataclasses
+import functools
 import logging
 import math
 import operator
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int, Key, PyTree
-from tensorboardX import SummaryWriter
+from etils.epath import Path
+from jax.sharding import AbstractMesh, Mesh
+from jaxtyping import Array, Bool, Float, Int, Key, PyTree
 
-from coins_jax.core.checkpoints import Checkpoints
-from coins_jax.core.errors import UserError
-from coins_jax.core.mesh import replicated, row_sharding, state_shardings
-from coins_jax.core.progress import progress
-from coins_jax.core.stages import require_finished
+from coins_jax.core import hosts
+from coins_jax.core.checkpoints import Progress
+from coins_jax.core.configs import Amount, Count
+from coins_jax.core.curves import Curves, diverged
+from coins_jax.core.errors import Stopped
+from coins_jax.core.mesh import (
+    MeshShape,
+    backend,
+    make_mesh,
+    place,
+    replicated,
+    row_groups,
+    row_sharding,
+    state_shardings,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -55,14 +65,28 @@ class Task:
     cpu_rows: int = 1
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Machine:
+    """The settings for how a run uses its machine. None of them changes the result."""
+
+    mesh: MeshShape
+    remat: bool = False
+    rows_per_device: Count = 0
+    checkpoint_minutes: Amount = 10
+
+
 @dataclasses.dataclass(frozen=True)
 class Hardware:
-    """How a run uses its machine. None of it changes the result."""
-
-    mesh: Mesh
+    mesh: Mesh | AbstractMesh
     # Rows that a device takes in one pass; more are accumulated. 0 chooses.
     rows_per_device: int = 0
     checkpoint_minutes: float = 10
+
+    @classmethod
+    def of(cls, machine: Machine, devices: int = 0) -> Self:
+        """This run's devices or, to plan with, a number of imagined ones."""
+        mesh = make_mesh(machine.mesh, devices)
+        return cls(mesh, machine.rows_per_device, machine.checkpoint_minutes)
 
 
 class State(NamedTuple):
@@ -93,15 +117,23 @@ def _into_passes(rows: PyTree, per_pass: int, max_rows: int) -> Passes:
 
 
 def _rows_per_pass(hardware: Hardware, usual_rows: int, cpu_rows: int) -> int:
-    devices = hardware.mesh.size
-    fitting = min(
-        cpu_rows if jax.default_backend() == "cpu" else 16, math.ceil(usual_rows / devices)
-    )
-    return devices * (hardware.rows_per_device or max(1, fitting))
+    groups = row_groups(hardware.mesh)
+    fitting = min(cpu_rows if backend() == "cpu" else 16, math.ceil(usual_rows / groups))
+    return groups * (hardware.rows_per_device or max(1, fitting))
+
+
+@jax.jit
+def _is_finite(tree: PyTree) -> Bool[Array, ""]:
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
 
 
 def _accumulate(
-    loss: Loss, params: PyTree, passes: Passes, key: Key[Array, ""], constants: tuple[PyTree, ...]
+    loss: Loss,
+    params: PyTree,
+    shardings: PyTree,
+    passes: Passes,
+    key: Key[Array, ""],
+    constants: tuple[PyTree, ...],
 ) -> tuple[Float[Array, ""], PyTree]:
     per_pass = jax.tree.leaves(passes.rows)[0].shape[1]
 
@@ -109,10 +141,11 @@ def _accumulate(
         rows = jax.tree.map(lambda array: array[index], passes.rows)
         numbers = index * per_pass + jnp.arange(per_pass)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
-        addition = jax.value_and_grad(lambda params: loss(params, rows, keys, *constants).sum())(
+        value, gradients = jax.value_and_grad(lambda p: loss(p, rows, keys, *constants).sum())(
             params
         )
-        return jax.tree.map(jnp.add, total, addition)
+        gradients = jax.lax.with_sharding_constraint(gradients, shardings)
+        return jax.tree.map(jnp.add, total, (value, gradients))
 
     nothing = jnp.float32(0), jax.tree.map(jnp.zeros_like, params)
     return jax.lax.fori_loop(0, passes.used, add_pass, nothing)
@@ -130,8 +163,12 @@ class Trainer:
             )
             for name in shapes
         }
-        self.step = jax.jit(self._step, donate_argnums=0, out_shardings=(self.shardings, None))
-        self.constants = jax.device_put(task.constants, replicated(hardware.mesh))
+        outputs = self.shardings, replicated(hardware.mesh)
+        self.step = jax.jit(self._step, donate_argnums=0, out_shardings=outputs)
+
+    @functools.cached_property
+    def constants(self) -> tuple[PyTree, ...]:
+        return place(self.task.constants, replicated(self.hardware.mesh))
 
     def _initial_state(self, params: dict[str, PyTree]) -> State:
         optimizer = {name: self.task.optimizer.init(model) for name, model in params.items()}
@@ -147,8 +184,11 @@ class Trainer:
         keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), state.step), len(batch))
         params, optimizer, losses = {}, {}, {}
         for (name, passes), key in zip(batch.items(), keys, strict=True):
-            model = state.params[name]
-            losses[name], gradients = _accumulate(self.task.loss, model, passes, key, constants)
+            model, shardings = state.params[name], self.shardings.params[name]
+            with jax.sharding.use_abstract_mesh(self.hardware.mesh.abstract_mesh):
+                losses[name], gradients = _accumulate(
+                    self.task.loss, model, shardings, passes, key, constants
+                )
             updates, optimizer[name] = self.task.optimizer.update(
                 gradients, state.optimizer[name], model
             )
@@ -157,75 +197,77 @@ class Trainer:
 
     def start(self, params: dict[str, PyTree]) -> State:
         """The state before the first step; no device ever holds more than its shards of it."""
-        params = jax.device_put(params, self.shardings.params, may_alias=False)
+        params = place(params, self.shardings.params)
         return jax.jit(self._initial_state, donate_argnums=0, out_shardings=self.shardings)(params)
 
-    def batch(self, step: int) -> dict[str, Passes]:
-        sharding = row_sharding(self.hardware.mesh, axis=1)
-        batch = {}
-        for name, rows in self.task.batch(step).items():
-            passes = _into_passes(rows, self.per_pass[name], self.task.max_rows)
-            batch[name] = passes._replace(rows=jax.device_put(passes.rows, sharding))
-        return batch
+    def passes(self, step: int) -> dict[str, Passes]:
+        return {
+            name: _into_passes(rows, self.per_pass[name], self.task.max_rows)
+            for name, rows in self.task.batch(step).items()
+        }
 
     def advance(self, state: State, step: int) -> tuple[State, dict[str, Float[Array, ""]]]:
-        return self.step(state, self.batch(step), self.task.seed, self.constants)
+        sharding = row_sharding(self.hardware.mesh, axis=1)
+        batch = {
+            name: passes._replace(rows=place(passes.rows, sharding))
+            for name, passes in self.passes(step).items()
+        }
+        return self.step(state, batch, self.task.seed, self.constants)
+
+    def trace(self) -> jax.stages.Traced:
+        """The step on shapes alone, so also on a mesh of imagined devices."""
+
+        def outline(array: Any, sharding: Any = None) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+        of_rows = functools.partial(outline, sharding=row_sharding(self.hardware.mesh, axis=1))
+        batch = {
+            name: passes._replace(rows=jax.tree.map(of_rows, passes.rows))
+            for name, passes in self.passes(0).items()
+        }
+        state = jax.tree.map(outline, self.shapes, self.shardings)
+        return self.step.trace(state, batch, 0, jax.tree.map(outline, self.task.constants))
 
     def train(self, initial: Callable[[], dict[str, PyTree]], folder: Path) -> dict[str, Any]:
         """Trains to the last step, from the latest checkpoint in `folder` or from `initial`."""
-        task, latest, best = self.task, Checkpoints(folder / "latest"), Checkpoints(folder / "best")
-        first = latest.step or 0
-        state = latest.restore(self.shapes, self.shardings) if first else self.start(initial())
-        note, best_step = f"dev_{task.measure}", best.step or 0
-        lowest = best.notes()[note] if best_step else math.inf
-        saved_at = time.monotonic()
-        unread: list[tuple[int, dict[str, Array]]] = []
+        task, progress = self.task, Progress(folder)
+        latest = progress.resume()
+        state = latest.restore(self.shapes, self.shardings) if latest else self.start(initial())
+        done, saved_at = int(state.step), time.monotonic()
 
-        with (
-            SummaryWriter(str(folder / "logs"), purge_step=first + 1) as writer,
-            progress(folder.name, task.steps, "step", done=first) as bar,
-        ):
+        def take_stock(step: int, losses: Mapping[str, Array]) -> tuple[bool, bool]:
+            curves.add_step(step, losses)
+            minutes = (time.monotonic() - saved_at) / 60
+            return hosts.must_stop(), minutes >= self.hardware.checkpoint_minutes
 
-            def log(split: str, measure: str, step: int, values: Mapping[str, Any]) -> float:
-                for name, value in values.items():
-                    writer.add_scalar(f"{split}/{name}_{measure}", float(value), step)
-                if not math.isfinite(total := sum(map(float, values.values()))):
-                    raise UserError(
-                        f"{folder.name}: the {split} {measure} is {total} at step {step}; "
-                        "lower the learning rate and train in a new workdir"
-                    )
-                return total
-
-            for step in range(first + 1, task.steps + 1):
+        with Curves(folder, done, task.steps) as curves:
+            for step in range(done + 1, task.steps + 1):
                 state, losses = self.advance(state, step - 1)
-                unread.append((step, losses))
-                scoring = step % task.dev_every == 0 or step == task.steps
-                overdue = time.monotonic() - saved_at > 60 * self.hardware.checkpoint_minutes
-                saving = overdue or step % task.steps_per_epoch == 0
-                # Losses are read a step late, so that the device has work while the host waits.
-                while len(unread) > (0 if scoring or saving else 1):
-                    loss = log("train", "loss", *unread.pop(0))
-                    bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
-                    bar.update()
+                stopping, overdue = hosts.anywhere(functools.partial(take_stock, step, losses))
+                is_last = step == task.steps
+                scoring = is_last or step % task.dev_every == 0
+                saving = not is_last and (stopping or overdue or step % task.steps_per_epoch == 0)
+                if scoring or saving:
+                    hosts.each(curves.flush)
+                    # A step's loss is taken before its update, so it does not vouch for this.
+                    if not _is_finite(state):
+                        raise diverged(folder, "the update is not finite", step)
                 if scoring:
-                    value = log("dev", task.measure, step, task.dev(state.params, self.hardware))
+                    values = task.dev(state.params, self.hardware)
+                    value = curves.add("dev", task.measure, step, values)
                     logger.info(
                         "%s: dev %s %.3f at step %d", folder.name, task.measure, value, step
                     )
-                    # A continued run may repeat steps that the best checkpoint has already beaten.
-                    if value < lowest and step > best_step:
-                        best.save(step, state.params, **{note: value})
-                        lowest, best_step = value, step
+                    hosts.each(curves.flush)
+                    progress.offer(step, state.params, value)
                 if saving:
-                    latest.save(step, state)
+                    progress.save(step, state)
                     saved_at = time.monotonic()
-        return {"steps": task.steps, "best_step": best_step, note: lowest}
-
-
-def best_params(folder: Path, shapes: PyTree, hardware: Hardware) -> PyTree:
-    """The part that `shapes` names of what did best on dev, in the stage that filled `folder`."""
-    require_finished(folder.parent, folder.name)
-    return Checkpoints(folder / "best").restore(shapes, state_shardings(shapes, hardware.mesh))
+                    if stopping:
+                        logger.info("%s: saved at step %d", folder.name, step)
+                        raise Stopped
+        summary = {"steps": task.steps, "best_step": progress.best_step}
+        return summary | {f"dev_{task.measure}": progress.lowest}
 
 
 def map_rows(
@@ -236,8 +278,14 @@ def map_rows(
     cpu_rows: int = 1,
 ) -> Float[np.ndarray, "rows ..."]:
     """A jitted function of parameters and rows, over any number of rows, a pass at a time."""
-    count, sharding = _row_count(rows), row_sharding(hardware.mesh)
+    count, mesh = _row_count(rows), hardware.mesh
     passes = _into_passes(rows, _rows_per_pass(hardware, count, cpu_rows), count)
-    parts = (jax.tree.map(operator.itemgetter(index), passes.rows) for index in range(passes.used))
-    outputs = [np.asarray(function(params, jax.device_put(part, sharding))) for part in parts]
+    outputs = []
+    for index in range(passes.used):
+        part = place(jax.tree.map(operator.itemgetter(index), passes.rows), row_sharding(mesh))
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            output = function(params, part)
+        if not output.is_fully_addressable:
+            output = jax.device_put(output, replicated(mesh))
+        outputs.append(np.asarray(output))
     return np.concatenate(outputs)[:count]

@@ -1,21 +1,45 @@
 """Files of a pretrained model, from the Hugging Face hub or a folder."""
 
+import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import safetensors
 import safetensors.numpy
+from etils import epath
 
+from coins_jax.core import files
 from coins_jax.core.errors import UserError
+
+Config = TypeVar("Config")
+Vocabulary = TypeVar("Vocabulary")
+
+
+@dataclasses.dataclass(frozen=True)
+class Pretrained(Generic[Config, Vocabulary]):
+    """A model's shape and tokenizer. Its weights are fetched only when they are wanted."""
+
+    model: str
+    config: Config
+    vocabulary: Vocabulary
+    small_files: list[Path]
+    convert: Callable[[dict[str, np.ndarray], Config], dict[str, Any]]
+
+    def params(self) -> dict[str, Any]:
+        shards = map(safetensors.numpy.load_file, weight_files(self.model))
+        return self.convert({name: t for shard in shards for name, t in shard.items()}, self.config)
+
+    def hash(self) -> str:
+        return files.hash_files([*self.small_files, *weight_files(self.model)])
 
 
 def find_file(model: str, name: str) -> Path | None:
     """The local path of one of the model's files, downloaded if need be; None if it has none."""
-    if (folder := Path(model).expanduser()).is_dir():
-        return folder / name if (folder / name).is_file() else None
+    if (folder := epath.Path(model).expanduser()).is_dir():
+        return files.local(folder / name) if (folder / name).is_file() else None
 
     import huggingface_hub as hub
 
@@ -71,20 +95,15 @@ def require_rows(model: str, last_id: int, rows: int) -> None:
 def weight_files(model: str) -> list[Path]:
     """The safetensors files. Pickled checkpoints are never opened."""
     if whole := find_file(model, "model.safetensors"):
-        files = [whole]
+        paths = [whole]
     elif index := find_file(model, "model.safetensors.index.json"):
         shards = set(json.loads(index.read_bytes())["weight_map"].values())
-        files = [require_file(model, shard) for shard in sorted(shards)]
+        paths = [require_file(model, shard) for shard in sorted(shards)]
     else:
         raise UserError(f"model={model} has no model.safetensors; save it again in that format")
-    for path in files:
+    for path in paths:
         try:
             safetensors.safe_open(path, "numpy")
         except safetensors.SafetensorError as error:
             raise UserError(f"{path}: damaged weights ({error}); fetch them again") from error
-    return files
-
-
-def read_tensors(files: list[Path]) -> dict[str, np.ndarray]:
-    shards = map(safetensors.numpy.load_file, files)
-    return {name: tensor for shard in shards for name, tensor in shard.items()}
+    return paths

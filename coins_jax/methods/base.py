@@ -2,8 +2,9 @@
 
 import abc
 from collections.abc import Sequence
-from pathlib import Path
 from typing import ClassVar, NamedTuple, TypedDict
+
+from etils.epath import Path
 
 from coins_jax.core.stages import Stage
 from coins_jax.data.records import Story
@@ -43,8 +44,9 @@ class Evidence(NamedTuple):
 
 
 class Method(abc.ABC):
-    # The stage that trains the final models, and the one of them that writes sentences.
+    # The stage that trains the final models, their names, and the one that writes sentences.
     stage: ClassVar[str]
+    model_names: ClassVar[tuple[str, ...]]
     writer: ClassVar[str] = "sentence"
     uses_rules: ClassVar[bool]
 

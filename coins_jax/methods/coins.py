@@ -1,17 +1,19 @@
 """COINS: joint training on silver rules, completion by the recursion, and the oracle."""
 
 import functools
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from etils.epath import Path
 from jaxtyping import PyTree
 
 from coins_jax import annotation, costs, rules
 from coins_jax.annotation import ANNOTATOR
 from coins_jax.completion import run_recursion
 from coins_jax.core.stages import Stage
+from coins_jax.core.trainer import Trainer
 from coins_jax.data.records import Story
+from coins_jax.data.silver import RuleSets
 from coins_jax.data.splits import Corpus
 from coins_jax.gpt2 import GPT2
 from coins_jax.layouts import PAD
@@ -24,6 +26,7 @@ from coins_jax.training import Item
 
 class Coins(Method):
     stage = "joint"
+    model_names = "rule", Method.writer
     uses_rules = True
 
     @functools.cached_property
@@ -33,8 +36,26 @@ class Coins(Method):
 
     def training_stages(self, corpus: Corpus, start: Start) -> list[Stage]:
         train = functools.partial(self._train_jointly, corpus, start)
-        joint = Stage(self.stage, train, costs.joint(self.run.settings, corpus.train))
+        tokens = costs.joint(self.run.settings, corpus.train)
+        joint = Stage(self.stage, train, tokens, rehearsal=lambda: self._rehearse(corpus))
         return [*annotation.silver_stages(self.run, corpus, start), joint]
+
+    def _trainer(self, corpus: Corpus, silver: Callable[[Story], RuleSets]) -> Trainer:
+        run, settings = self.run, self.run.settings
+
+        def item(story: Story) -> Item:
+            steps = rules.by_step(run.sequencer, story, silver(story))
+            return run.sequencer.joint_examples(story, steps)
+
+        train, dev = list(map(item, corpus.train)), list(map(item, corpus.dev))
+        return run.trainer(train, dev, settings.training, settings.seed)
+
+    def _rehearse(self, corpus: Corpus) -> Trainer:
+        """With every rule set as long as it may be."""
+        longest = [" ".join("a" * self.run.settings.limits.rules)]
+        return self._trainer(
+            corpus, lambda story: dict.fromkeys(rules.needed(self.run.sequencer, story), longest)
+        )
 
     def _train_jointly(self, corpus: Corpus, start: Start, folder: Path) -> dict[str, Any]:
         run, settings, silver = self.run, self.run.settings, annotation.stored_rules(self.run)
@@ -46,12 +67,8 @@ class Coins(Method):
                 return run.params(ANNOTATOR, ANNOTATOR)
             return start.pretrained()
 
-        def item(story: Story) -> Item:
-            steps = rules.by_step(run.sequencer, story, silver[story.key])
-            return run.sequencer.joint_examples(story, steps)
-
-        train, dev = list(map(item, corpus.train)), list(map(item, corpus.dev))
-        return run.train(folder, train, dev, initial, settings.training, settings.seed)
+        trainer = self._trainer(corpus, lambda story: silver[story.key])
+        return trainer.train(lambda: {name: initial(name) for name in self.model_names}, folder)
 
     def complete(
         self, stories: Sequence[Story], rows: int, forced: Sequence[Sequence[StepRules]] = ()
@@ -93,7 +110,8 @@ class Coins(Method):
             complete_with_silver,
             range(len(stories)),
             lambda at: self.size(stories[at]),
-            journal=folder / "oracle.journal",
+            folder,
+            "oracle",
         )
         return Evidence(perplexities | {"ppl_oracle": gold(forced)}, oracle)
 
@@ -110,8 +128,8 @@ class Coins(Method):
             for view in views
             for request in rules.requests(view)
         ]
-        beam, journal = self.run.settings.limits.beam, folder / "ppl.journal"
-        written = iter(rules.write_rules(self.run, self.models[0], prompts, beam, journal))
+        beam = self.run.settings.limits.beam
+        written = iter(rules.write_rules(self.run, self.models[0], prompts, beam, folder, "ppl"))
         return [
             [
                 (completion["steps"][0]["effect"], completion["steps"][0]["cause"]),

@@ -2,16 +2,17 @@
 
 import functools
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+from etils.epath import Path
 from jaxtyping import PyTree
 
 from coins_jax import costs, layouts
 from coins_jax.core.batching import bucket
 from coins_jax.core.sentences import split_into
 from coins_jax.core.stages import Stage
+from coins_jax.core.trainer import Trainer
 from coins_jax.data.records import Story
 from coins_jax.data.splits import Corpus
 from coins_jax.gpt2 import GPT2
@@ -24,6 +25,7 @@ from coins_jax.run import Start
 
 class PlainGPT2(Method):
     stage = "training"
+    model_names = (Method.writer,)
     uses_rules = False
 
     @functools.cached_property
@@ -36,19 +38,24 @@ class PlainGPT2(Method):
         return [[sequencer.pair(sequencer.context(view), view.slots[view.missing].reshape(-1))]]
 
     def training_stages(self, corpus: Corpus, start: Start) -> list[Stage]:
-        settings = self.run.settings
+        settings, name = self.run.settings, self.writer
 
-        def initial(name: str) -> PyTree:
-            return start.earlier.params(self.stage, name) if start.earlier else start.pretrained()
+        def initial() -> dict[str, PyTree]:
+            earlier = start.earlier
+            return {name: earlier.params(self.stage, name) if earlier else start.pretrained()}
 
-        def fine_tune(folder: Path) -> dict[str, Any]:
+        def trainer() -> Trainer:
             train, dev = (
-                [{self.writer: self._examples(story)} for story in split]
+                [{name: self._examples(story)} for story in split]
                 for split in (corpus.train, corpus.dev)
             )
-            return self.run.train(folder, train, dev, initial, settings.training, settings.seed)
+            return self.run.trainer(train, dev, settings.training, settings.seed)
 
-        return [Stage(self.stage, fine_tune, costs.plain_training(settings, corpus.train))]
+        def fine_tune(folder: Path) -> dict[str, Any]:
+            return trainer().train(initial, folder)
+
+        tokens = costs.plain_training(settings, corpus.train)
+        return [Stage(self.stage, fine_tune, tokens, rehearsal=trainer)]
 
     def complete(self, stories: Sequence[Story], rows: int) -> list[Completion]:
         sequencer, limits = self.run.sequencer, self.run.settings.limits

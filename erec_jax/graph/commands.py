@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Sequence
-from pathlib import Path
+
+from etils.epath import Path
 
 from coins_jax.core import cli, files, tables
 from coins_jax.core.batching import windows
@@ -11,7 +12,7 @@ from erec_jax.data.pairs import PairStream, pair_files
 from erec_jax.data.questions import read_questions
 from erec_jax.data.records import Task
 from erec_jax.events import TaggerName, find_events
-from erec_jax.graph.edges import write_verb_graph
+from erec_jax.graph.edges import count_verb_edges, write_edges
 from erec_jax.graph.settings import Embedding
 
 logger = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ def graph(
     paths = [file for source in sources for file in pair_files(source)]
     stream = PairStream(paths, task, held_out)
     with cli.destination(output, *map(str, paths), *exclude) as file:
-        summary = write_verb_graph(stream, tagger, file)
+        summary = write_edges(*count_verb_edges(stream, tagger), file)
     logger.info("Pairs: %s", counted(stream.counts))
     logger.info("Graph: %s", counted(summary))
 

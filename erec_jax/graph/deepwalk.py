@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 from coins_jax.core.batching import round_up
 from erec_jax.graph import skipgram
 from erec_jax.graph.settings import Embedding
-from erec_jax.graph.skipgram import Groups, Sampler
+from erec_jax.graph.skipgram import Groups, Sampler, Snapshots
 
 WALKS_PER_STEP, STEPS_PER_CHUNK = 4, 128
 # The pairs of a walk share this many negatives, each of which stands for several. The expected
@@ -53,7 +53,10 @@ def window_pairs(
 
 
 def deepwalk(
-    weights: scipy.sparse.csr_array, settings: Embedding, rng: np.random.Generator
+    weights: scipy.sparse.csr_array,
+    settings: Embedding,
+    rng: np.random.Generator,
+    snapshots: Snapshots | None,
 ) -> Float[np.ndarray, "nodes width"]:
     nodes, walks = weights.shape[0], random_walks(undirected(weights), settings, rng)
     if not len(walks):
@@ -66,8 +69,8 @@ def deepwalk(
     steps = math.ceil(total / WALKS_PER_STEP)
     shape = min(steps, STEPS_PER_CHUNK), WALKS_PER_STEP
 
-    def chunks() -> Iterator[tuple[Groups, np.ndarray]]:
-        for first in range(0, total, math.prod(shape)):
+    def chunks(done: int) -> Iterator[tuple[Groups, np.ndarray]]:
+        for first in range(done * WALKS_PER_STEP, total, math.prod(shape)):
             numbers = first + np.arange(math.prod(shape)).reshape(shape)
             centres = walks[numbers % len(walks)]
             kept = (rng.random(centres.shape) < keep[centres]) & (numbers < total)[..., None]
@@ -80,5 +83,5 @@ def deepwalk(
             yield Groups(centres, contexts + nodes, pairs), rates
 
     return skipgram.train(
-        "DeepWalk", nodes, settings.width, chunks(), round_up(steps, shape[0]), rng
+        "DeepWalk", nodes, settings.width, chunks, round_up(steps, shape[0]), rng, snapshots
     )

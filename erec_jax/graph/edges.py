@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TextIO
 
 import numpy as np
@@ -34,8 +34,10 @@ def from_edges(
     return Graph(list(names), matrix)
 
 
-def write_verb_graph(pairs: Iterable[Pair], tagger: TaggerName, file: TextIO) -> dict[str, int]:
-    """Writes an edge from each verb of a cause to each verb of its effect, counted over pairs."""
+def count_verb_edges(
+    pairs: Iterable[Pair], tagger: TaggerName
+) -> tuple[collections.Counter[tuple[str, str]], int]:
+    """An edge from each verb of a cause to each verb of its effect, and the pairs that gave any."""
     edges: collections.Counter[tuple[str, str]] = collections.Counter()
     used = 0
     for window in windows(pairs, 1000):
@@ -44,6 +46,10 @@ def write_verb_graph(pairs: Iterable[Pair], tagger: TaggerName, file: TextIO) ->
         for causes, effects in zip(lemmas[::2], lemmas[1::2], strict=True):
             edges.update(itertools.product(causes, effects))
             used += bool(causes and effects)
+    return edges, used
+
+
+def write_edges(edges: Mapping[tuple[str, str], int], used: int, file: TextIO) -> dict[str, int]:
     if not edges:
         raise UserError("no pair has a verb on both sides, so there is no graph; name more pairs")
     file.writelines(f"{cause}\t{effect}\t{n}\n" for (cause, effect), n in sorted(edges.items()))

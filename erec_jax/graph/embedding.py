@@ -9,17 +9,20 @@ from erec_jax.graph.deepwalk import deepwalk
 from erec_jax.graph.edges import Graph
 from erec_jax.graph.line import line, sample_count
 from erec_jax.graph.settings import Embedding
+from erec_jax.graph.skipgram import Snapshots
 from erec_jax.graph.vectors import Vectors, unit_rows
 
 logger = logging.getLogger(__name__)
 
 
-def embed(graph: Graph, settings: Embedding, seed: int) -> Vectors:
+def embed(
+    graph: Graph, settings: Embedding, seed: int, snapshots: Snapshots | None = None
+) -> Vectors:
     rng, width = np.random.default_rng(seed), settings.width
     if not graph.weights.nnz:
         raise UserError("every edge of the graph has the count 0; give edges counts above 0")
     if settings.algorithm == "deepwalk":
-        parts = [deepwalk(graph.weights, settings, rng)]
+        parts = [deepwalk(graph.weights, settings, rng, snapshots)]
         reason = "have no neighbour but themselves"
     else:
         widths = {
@@ -28,7 +31,7 @@ def embed(graph: Graph, settings: Embedding, seed: int) -> Vectors:
             "both": (width // 2, width - width // 2),
         }
         parts = [
-            line(graph.weights, settings, rng, width=part, second_order=bool(second))
+            line(graph.weights, settings, rng, snapshots, width=part, second_order=bool(second))
             for second, part in enumerate(widths[settings.order])
             if part
         ]

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from coins_jax.core.batching import round_up
 from erec_jax.graph import skipgram
 from erec_jax.graph.settings import Embedding
-from erec_jax.graph.skipgram import Groups, Sampler
+from erec_jax.graph.skipgram import Groups, Sampler, Snapshots
 
 EDGES_PER_STEP, STEPS_PER_CHUNK = 128, 512
 
@@ -23,6 +23,7 @@ def line(
     weights: scipy.sparse.csr_array,
     settings: Embedding,
     rng: np.random.Generator,
+    snapshots: Snapshots | None,
     *,
     width: int,
     second_order: bool,
@@ -38,8 +39,8 @@ def line(
     shape = min(steps, STEPS_PER_CHUNK), EDGES_PER_STEP
     pairs = np.tile(np.array([1] + [-1] * settings.negatives, np.float32), (*shape, 1, 1))
 
-    def chunks() -> Iterator[tuple[Groups, np.ndarray]]:
-        for first in range(0, steps, shape[0]):
+    def chunks(done: int) -> Iterator[tuple[Groups, np.ndarray]]:
+        for first in range(done, steps, shape[0]):
             edges = draw_edge(rng, *shape, 1)
             ends = [weights.indptr.searchsorted(edges, side="right") - 1, weights.indices[edges]]
             if not second_order:
@@ -50,4 +51,5 @@ def line(
             rates = settings.learning_rate * np.maximum(left, 1e-4) * (left > 0)
             yield Groups(ends[0], contexts + second_order * nodes, pairs), rates
 
-    return skipgram.train("LINE", nodes, width, chunks(), round_up(steps, shape[0]), rng)
+    name = f"LINE order {1 + second_order}"
+    return skipgram.train(name, nodes, width, chunks, round_up(steps, shape[0]), rng, snapshots)

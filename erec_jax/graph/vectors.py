@@ -5,10 +5,10 @@ import functools
 import re
 import zipfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
+from etils.epath import Path
 from jaxtyping import Float
 
 from coins_jax.core import tables

@@ -12,7 +12,7 @@ from coins_jax.core.errors import UserError
 from erec_jax.data.records import Pair
 from erec_jax.graph import edge_files
 from erec_jax.graph.edge_files import read_graph
-from erec_jax.graph.edges import write_verb_graph
+from erec_jax.graph.edges import count_verb_edges, write_edges
 from erec_jax.graph.vectors import Vectors, read_vectors
 
 WANT = {("drop", "break"): 5, ("break", "cry"): 1.5}
@@ -136,7 +136,7 @@ def test_a_verb_graph_counts_the_pairs_that_join_two_verbs():
         Pair("He fell.", "He cried."),
         Pair("Rain.", "They ran."),
     ]
-    summary = write_verb_graph(pairs, "textblob", file := io.StringIO())
+    summary = write_edges(*count_verb_edges(pairs, "textblob"), file := io.StringIO())
     assert file.getvalue() == "fall\tcry\t2\nslip\tcry\t1\n"
     assert summary == {"pairs_with_verbs_on_both_sides": 2, "nodes": 3, "edges": 2}
 

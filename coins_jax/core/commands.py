@@ -1,0 +1,39 @@
+"""`train` and `selfcheck`, which are the same for both systems. Importing this imports JAX."""
+
+import argparse
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from etils.epath import Path
+
+from coins_jax.core import dry_run, hosts, selfcheck
+from coins_jax.core.errors import UserError
+from coins_jax.core.pipeline import Build
+
+
+def _join_hosts(args: argparse.Namespace) -> None:
+    # Nothing looks for a cluster unless asked to.
+    if args.distributed or args.coordinator:
+        hosts.connect(args.coordinator, args.num_processes, args.process_id)
+    elif (args.num_processes, args.process_id) != (None, None):
+        raise UserError("--num_processes and --process_id need --coordinator=HOST:PORT; add it")
+
+
+def train(
+    args: argparse.Namespace, build: Build, show: Callable[[Mapping[str, Any], Path], None]
+) -> None:
+    if args.dry_run:
+        print(*dry_run.report(build, args.values, args.workdir, args.devices), sep="\n")
+        return
+    if args.devices:
+        raise UserError("--devices is for --dry_run only; a run uses all devices that JAX sees")
+    _join_hosts(args)
+    pipeline = build(args.values, args.workdir, 0)
+    results = pipeline.execute(args.workdir, redo=args.redo, reuse=args.reuse)
+    if hosts.is_leader():
+        show(results, args.workdir)
+
+
+def check(args: argparse.Namespace, build: Build, *more: Callable[[], selfcheck.Finding]) -> None:
+    _join_hosts(args)
+    selfcheck.run(build, args.values, args.workdir, more)
