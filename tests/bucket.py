@@ -56,6 +56,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return 204, b""
         if "/rewriteTo/" in path:
             return 200, {"done": True, "resource": self.store(names[1], data)[1]}
+        if "/moveTo/" in path:
+            return self.store(names[1], objects.pop(names[0])[0])
         stamp = "x-goog-generation", generation
         if self.query.get("alt") != "media":
             return 200, self.describe(names[0]), stamp
@@ -63,7 +65,12 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return 200, data, stamp
         first = int(span[1]) if span[1] else max(0, len(data) - int(span[2]))
         part = data[first : int(span[2]) + 1 if span[1] and span[2] else None]
-        return 206, part, stamp, ("Content-Range", f"bytes {first}-{first + len(part) - 1}/{len(data)}")
+        return (
+            206,
+            part,
+            stamp,
+            ("Content-Range", f"bytes {first}-{first + len(part) - 1}/{len(data)}"),
+        )
 
     def refusal(self, name):
         generation = str(self.server.objects.get(name, (None, 0))[1])

@@ -6,16 +6,14 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
+from runs import ROOT, read
 
-from coins_jax import pipeline
 from coins_jax.cli import main
 from coins_jax.data.splits import SAMPLE
 
-ROOT = Path(__file__).parents[1]
 TINY = ["--config=coins:tiny", "--config.dtype=float32"]
 STORIES = [f"--config.data.{name}={SAMPLE / name}.csv" for name in ("train", "dev", "test")]
 TEXT_METRICS = ["bleu1", "bleu2", "rouge_l", "distinct2", "distinct3"]
@@ -25,11 +23,6 @@ PROMPTS = [
     "It rained. We hid. It stopped. We ran. We sang. [MASK:1]",
     "[MASK:1] Bo fell. [MASK:1] He got up.",
 ]
-
-
-def read(path):
-    text = path.read_text()
-    return list(map(json.loads, text.splitlines())) if path.suffix == ".jsonl" else json.loads(text)
 
 
 def snapshot(folder):
@@ -60,14 +53,8 @@ def refused(capsys):
 
 
 @pytest.fixture(scope="module")
-def first_run(tmp_path_factory):
-    workdir = tmp_path_factory.mktemp("runs") / "tiny"
-    command = [sys.executable, "launch/train.py", "--config=configs/coins.py:tiny", TINY[1]]
-    done = subprocess.run(
-        [*command, f"--workdir={workdir}"], cwd=ROOT, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return workdir, done
+def first_run(tiny_run):
+    return tiny_run("coins").workdir, tiny_run("coins")
 
 
 @pytest.fixture
@@ -107,20 +94,6 @@ def test_other_settings_or_inputs_are_refused_by_name(workdir, refused, tmp_path
     named = [*STORIES, f"--config.data.glucose={SAMPLE}/rules.csv", f"--config.data.test={edited}"]
     assert "(content of data.test was" in refused(*train, *named)
     assert snapshot(workdir) == before
-
-
-def test_an_interrupted_pipeline_continues_to_the_same_results(workdir, run, tmp_path, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    copy = shutil.copytree(workdir, tmp_path / "copy")
-    with monkeypatch.context() as patch:
-        patch.setattr(pipeline.evaluation, "evaluate", interrupt)
-        assert main(["train", *TINY, f"--workdir={copy}", "--redo=silver"]) == 130
-    assert not (copy / "results.json").exists()
-    run("train", *TINY, f"--workdir={copy}")
-    assert read(copy / "predictions.jsonl") == read(workdir / "predictions.jsonl")
-    assert read(copy / "results.json")["test"] == read(workdir / "results.json")["test"]
 
 
 def test_complete_takes_mixed_shapes_and_keeps_their_order(workdir, run, tmp_path):
@@ -256,7 +229,7 @@ def test_the_gpt2_baseline_learns_a_few_stories_by_heart(run, tmp_path):
         (["--config=coins:huge"], "unknown preset 'huge'"),
         (["--config=absent.py"], "no such Python file"),
         (["--config.limits.rules=600"], "train.csv:2: with all that is to be written"),
-        (["--config.mesh.fsdp=3"], "do not fit 4 device(s)"),
+        (["--config.mesh.fsdp=3"], "does not fit 4 device(s)"),
         (["--config.init_from=absent"], "absent holds no run"),
         ([f"--config.model={SAMPLE}"], "has no config.json"),
         (["--epochs=3"], "cannot read --epochs=3"),

@@ -30,7 +30,9 @@ class Checkpoint:
 
     @property
     def tree(self) -> Path:
-        return Path(self.folder / "tree").absolute()
+        path = Path(self.folder, "tree")
+        # Orbax wants no relative path, and `absolute` would spoil a URL.
+        return path if files.is_remote(path) else path.absolute()
 
     @property
     def seal(self) -> Path:

@@ -1,11 +1,13 @@
 """The machine a command runs on: compile cache, allocator, default precision and speed."""
 
 import ctypes
+import logging
 import os
 import platform
 import timeit
 from pathlib import Path
 
+import absl.logging
 import fsspec.config
 import jax
 
@@ -20,6 +22,9 @@ def configure() -> None:
         _keep_freed_memory()
     # The hub's client would log each retry before the one line that says it cannot be reached.
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    # Orbax's threads would each log a traceback before the one line that says the disk is full.
+    for logger in (absl.logging.get_absl_logger(), logging.getLogger("asyncio")):
+        logger.disabled = True
     # Other hosts write to the workdir too, so a bucket's listings may not be cached.
     fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
     if not jax.config.values["jax_compilation_cache_dir"]:

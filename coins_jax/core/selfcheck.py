@@ -97,7 +97,9 @@ def _findings(trainer_in: Callable[[str], Trainer], folder: Path) -> Iterator[Fi
     if checkpoint.notes() is not None:
         restored = checkpoint.restore(trainer.shapes, jax.tree.map(lambda _: whole, trainer.shapes))
         pair = jax.device_get((restored, mesh.place(state, whole)))
-        difference = float(np.max(jax.tree.leaves(jax.tree.map(lambda a, b: abs(a - b).max(), *pair))))
+        difference = float(
+            np.max(jax.tree.leaves(jax.tree.map(lambda a, b: abs(a - b).max(), *pair)))
+        )
     yield Finding(f"a checkpoint written to {folder.parent} and read back", difference, 0)
 
 

@@ -24,7 +24,6 @@ from jaxtyping import Array, Bool, Float, Int, Key, PyTree
 from coins_jax.core import hosts
 from coins_jax.core.checkpoints import Progress
 from coins_jax.core.configs import Amount, Count
-from coins_jax.core.curves import Curves, diverged
 from coins_jax.core.errors import Stopped
 from coins_jax.core.mesh import (
     MeshShape,
@@ -123,8 +122,13 @@ def _rows_per_pass(hardware: Hardware, usual_rows: int, cpu_rows: int) -> int:
 
 
 @jax.jit
-def _is_finite(tree: PyTree) -> Bool[Array, ""]:
-    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+def _all_finite(array: Array) -> Bool[Array, ""]:
+    return jnp.isfinite(array).all()
+
+
+def _is_finite(tree: PyTree) -> bool:
+    # Array by array: a few small programs compile far sooner than one for the whole tree.
+    return all(map(_all_finite, jax.tree.leaves(tree)))
 
 
 def _accumulate(
@@ -230,6 +234,9 @@ class Trainer:
 
     def train(self, initial: Callable[[], dict[str, PyTree]], folder: Path) -> dict[str, Any]:
         """Trains to the last step, from the latest checkpoint in `folder` or from `initial`."""
+        # Late, because tensorboardX imports PyTorch if it is there.
+        from coins_jax.core.curves import Curves, diverged
+
         task, progress = self.task, Progress(folder)
         latest = progress.resume()
         state = latest.restore(self.shapes, self.shardings) if latest else self.start(initial())

@@ -1,13 +1,17 @@
 import json
+import signal
 
+import bucket
 import pytest
+from etils import epath
 from hypothesis import given
 from hypothesis import strategies as st
+from runs import flip_a_byte
 from tqdm import tqdm
 
-from coins_jax.core import stages
+from coins_jax.core import hosts, locks, shards, stages
 from coins_jax.core.batching import map_in_batches
-from coins_jax.core.errors import UserError
+from coins_jax.core.errors import Stopped, UserError
 from coins_jax.core.stages import Stage
 
 CONFIG = {"system": "coins", "identity": {"seed": 0}}
@@ -81,11 +85,48 @@ def test_batches_go_by_size_and_results_come_back_in_order(items, batch_size):
     assert seen == sorted(items, key=len)
 
 
-def test_a_journal_with_a_torn_end_is_continued(tmp_path):
-    items, journal, seen = ["ccc", "é\u2028", "a", "dddd", "eeeee"], tmp_path / "journal", []
-    want = doubled(items, batch_size=2, journal=journal)
-    first, second, _ = journal.read_bytes().splitlines(keepends=True)
-    journal.write_bytes(first + second[:5])
-    assert doubled(items, seen.extend, batch_size=3, journal=journal) == want
-    assert seen == ["ccc", "dddd", "eeeee"]
-    assert doubled(items, pytest.fail, batch_size=3, journal=journal) == want
+def doubled_in_shards(items, folder, work, batch_size):
+    def double(batch, rows):
+        work(batch)
+        return [text * 2 for text in batch]
+
+    return shards.map_items(double, items, folder, size=len, batch_size=batch_size, unit="text")
+
+
+def test_shards_outlast_a_stop_and_a_damaged_one_is_made_again(tmp_path):
+    items, seen = ["ccc", "é\u2028", "a", "dddd", "eeeee"], []
+
+    def stop_at_the_second(batch):
+        if "ccc" in batch:
+            signal.raise_signal(signal.SIGTERM)
+
+    with hosts.catching_sigterm(), pytest.raises(Stopped):
+        doubled_in_shards(items, tmp_path, stop_at_the_second, 2)
+    flip_a_byte(tmp_path / "000000002.json")
+    want = [text * 2 for text in items]
+    assert doubled_in_shards(items, tmp_path, seen.extend, 3) == want
+    assert seen == ["a", "é\u2028", "eeeee"]
+    assert doubled_in_shards(items, tmp_path, pytest.fail, 3) == want
+
+
+def test_a_finished_stage_keeps_only_its_last_best_checkpoint(tmp_path):
+    def work(folder):
+        for name in ("best/9", "best/10", "latest/10", "shards/x", "logs"):
+            (folder / name).mkdir(parents=True)
+        return {}
+
+    stages.run(tmp_path, Stage("a", work), "v1")
+    left = {str(path.relative_to(tmp_path / "a")) for path in (tmp_path / "a").rglob("*")}
+    assert left == {"best", "best/10", "logs", "stage.json"}
+
+
+def test_a_buckets_lease_is_refused_while_renewed_and_taken_over_after(monkeypatch):
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 1.2)
+    workdir = epath.Path("gs://bucket/run")
+    with bucket.serve() as server:
+        with locks.exclusive(workdir), pytest.raises(UserError, match="in use"):
+            locks.exclusive(workdir).__enter__()
+        assert not server.objects
+        server.objects["run/.lock"] = b"of a killed run", 999
+        with locks.exclusive(workdir):
+            assert server.objects["run/.lock"][1] != 999

@@ -1,24 +1,28 @@
 import dataclasses
+import resource
+import shutil
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 import torch
-from jax.sharding import Mesh
 from references import from_torch, torch_gpt2, vocabulary
+from runs import flip_a_byte, largest_file, listing
 
 from coins_jax import pretrained
-from coins_jax.core.checkpoints import Checkpoints
+from coins_jax.core.checkpoints import Checkpoint
 from coins_jax.core.errors import UserError
-from coins_jax.core.mesh import AXES, MeshShape, make_mesh
+from coins_jax.core.mesh import MeshShape, make_mesh, mesh_of
 from coins_jax.core.optimizers import Training
+from coins_jax.core.stages import numbered
 from coins_jax.core.trainer import Hardware, Trainer
 from coins_jax.packing import Pair
 from coins_jax.training import language_task
 
 TRAINING = Training(epochs=2, batch_size=5, learning_rate=1e-3, weight_decay=0, clip_norm=1)
 CONFIG, PARAMS = from_torch(torch_gpt2())
-ONE_DEVICE = Hardware(Mesh(np.array(jax.devices()[:1]).reshape(1, 1), AXES))
+ONE_DEVICE = Hardware(mesh_of(jax.devices()[:1]))
 RNG = np.random.default_rng(0)
 ITEMS = [
     {"model": [[Pair(RNG.integers(200, size=RNG.integers(20, 200)), RNG.integers(200, size=n))]]}
@@ -50,12 +54,17 @@ def baseline():
     return first_steps(make_trainer(make_task()))
 
 
-@pytest.mark.parametrize("shape", [MeshShape(4, 1), MeshShape(2, 2), MeshShape(1, 4)])
-def test_one_and_four_devices_give_the_same_loss(baseline, shape):
-    state, losses = first_steps(make_trainer(make_task(), Hardware(make_mesh(shape))))
+@pytest.mark.parametrize(
+    ("shape", "remat"),
+    [(MeshShape(4, 1), False), (MeshShape(1, 2, 2), True), (MeshShape(1, 4), False)],
+)
+def test_one_and_four_devices_give_the_same_loss(baseline, shape, remat):
+    task = make_task(dataclasses.replace(CONFIG, remat=remat))
+    state, losses = first_steps(make_trainer(task, Hardware(make_mesh(shape))))
     assert losses == pytest.approx(baseline[1], abs=1e-5)
     arrays = [leaf for leaf in jax.tree.leaves(state) if leaf.ndim]
-    assert all(a.addressable_shards[0].data.size * shape.fsdp == a.size for a in arrays)
+    parts = {array.size // array.addressable_shards[0].data.size for array in arrays}
+    assert parts == {shape.fsdp, shape.fsdp * shape.tensor}
 
 
 def test_accumulation_does_not_change_the_loss(baseline):
@@ -126,51 +135,98 @@ def test_an_epoch_takes_each_item_once_in_an_order_of_its_own():
 
 
 def restored(folder, trainer):
-    return Checkpoints(folder).restore(trainer.shapes, trainer.shardings)
+    *_, last = numbered(folder / "best").values()
+    return Checkpoint(last).restore(trainer.shapes.params, trainer.shardings.params)
 
 
-def test_an_interrupted_run_ends_bitwise_equal(tmp_path):
-    task, always = make_task(), dataclasses.replace(ONE_DEVICE, checkpoint_minutes=0)
-    trainer = make_trainer(task)
-    want = trainer.train(lambda: {"model": PARAMS}, tmp_path / "whole")
+def scripted(*values):
+    """A task with these dev losses after steps 2, 4 and 6, and the parameters that each saw."""
+    seen = {}
 
-    def failing(step):
-        if step == 4:
-            raise KeyboardInterrupt
-        return task.batch(step)
+    def dev(params, hardware):
+        key = np.asarray(params["model"]["final_norm"]["bias"]).tobytes()
+        seen.setdefault(key, jax.tree.map(np.array, params))
+        return {"model": values[list(seen).index(key)]}
 
-    interrupted = make_trainer(task, always)
-    interrupted.task = dataclasses.replace(task, batch=failing)
-    with pytest.raises(KeyboardInterrupt):
-        interrupted.train(lambda: {"model": PARAMS}, tmp_path / "parts")
-    assert Checkpoints(tmp_path / "parts/latest").step == 4
-    assert trainer.train(pytest.fail, tmp_path / "parts") == want
-    states = [restored(tmp_path / name / "latest", trainer) for name in ("whole", "parts")]
-    jax.tree.map(np.testing.assert_array_equal, *states)
-    assert list((tmp_path / "parts/logs").glob("events.*"))
+    return dataclasses.replace(make_task(), dev=dev, dev_every=2), seen
 
 
-def test_the_best_checkpoint_goes_by_dev_loss(tmp_path):
-    scripted, seen = iter([3.0, 1.0, 2.0]), []
-
-    def dev_losses(params, hardware):
-        seen.append(jax.tree.map(np.array, params))
-        return {"model": next(scripted)}
-
-    trainer = make_trainer(dataclasses.replace(make_task(), dev=dev_losses, dev_every=2))
-    summary = trainer.train(lambda: {"model": PARAMS}, tmp_path)
+@pytest.fixture(scope="module")
+def interrupted(tmp_path_factory):
+    """A trainer, its whole run's folder, and that of a run that ended after step 4 of 6."""
+    task, seen = scripted(3.0, 1.0, 2.0)
+    trainer = make_trainer(task, dataclasses.replace(ONE_DEVICE, checkpoint_minutes=0))
+    whole, part = tmp_path_factory.mktemp("whole"), tmp_path_factory.mktemp("part")
+    summary = trainer.train(lambda: {"model": PARAMS}, whole)
     assert summary == {"steps": 6, "best_step": 4, "dev_loss": 1.0}
-    best = Checkpoints(tmp_path / "best").restore(trainer.shapes.params, trainer.shardings.params)
-    jax.tree.map(np.testing.assert_array_equal, best, seen[1])
+    jax.tree.map(np.testing.assert_array_equal, restored(whole, trainer), list(seen.values())[1])
+
+    trainer.task = dataclasses.replace(task, batch=lambda step: task.batch([0, 1, 2, 3][step]))
+    with pytest.raises(IndexError):
+        trainer.train(lambda: {"model": PARAMS}, part)
+    trainer.task = task
+    assert (list(numbered(part / "latest")), list(numbered(part / "best"))) == ([3, 4], [2, 4])
+    return trainer, whole, part
 
 
-def test_a_non_finite_loss_stops_before_any_checkpoint(tmp_path):
+@pytest.mark.parametrize(
+    ("damaged", "step"), [([], 4), (["latest/4"], 3), (["best/4"], 3), (["latest/4", "best/2"], 0)]
+)
+def test_a_run_goes_on_from_its_last_intact_checkpoint(interrupted, tmp_path, damaged, step):
+    trainer, whole, part = interrupted
+    folder = shutil.copytree(part, tmp_path / "copy")
+    for name in damaged:
+        flip_a_byte(largest_file(folder / name))
+    with mock.patch.object(trainer, "advance", wraps=trainer.advance) as advance:
+        assert trainer.train(lambda: {"model": PARAMS}, folder)["best_step"] == 4
+    assert advance.call_count == 6 - step
+    jax.tree.map(np.testing.assert_array_equal, restored(folder, trainer), restored(whole, trainer))
+    assert list((folder / "logs").glob("events.*"))
+
+
+def test_a_flipped_byte_or_a_lost_file_anywhere_in_a_checkpoint_is_found(interrupted, tmp_path):
+    checkpoint = Checkpoint(shutil.copytree(interrupted[2] / "latest/4", tmp_path / "copy"))
+    for path in listing(checkpoint.folder):
+        assert checkpoint.notes()["best_step"] == 4
+        content = path.read_bytes()
+        flip_a_byte(path)
+        assert checkpoint.notes() is None
+        path.unlink()
+        assert checkpoint.notes() is None
+        path.write_bytes(content)
+
+
+def test_a_failed_write_leaves_the_last_checkpoint_intact(interrupted, tmp_path):
+    trainer, _, part = interrupted
+    folder = shutil.copytree(part, tmp_path / "copy")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    # Past this size a write fails as it does on a full disk.
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        with pytest.raises(UserError, match=r"latest/5 could not be written \(File too large\)"):
+            trainer.train(pytest.fail, folder)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert Checkpoint(folder / "latest/4").notes()
+    assert trainer.train(pytest.fail, folder)["best_step"] == 4
+
+
+def test_a_non_finite_loss_stops_before_any_checkpoint(interrupted, tmp_path):
     broken = jax.tree.map(lambda array: array * np.nan, PARAMS)
     with pytest.raises(UserError, match="loss is nan at step 1"):
-        make_trainer(make_task()).train(lambda: {"model": broken}, tmp_path)
-    assert Checkpoints(tmp_path / "latest").step is None
+        interrupted[0].train(lambda: {"model": broken}, tmp_path)
+    assert not numbered(tmp_path / "latest")
+
+
+def test_a_non_finite_update_after_a_finite_loss_is_never_saved(interrupted, tmp_path):
+    # No example is long enough for the loss to read this row.
+    table = PARAMS["position_table"].copy()
+    table[-1] = np.inf
+    with pytest.raises(UserError, match="update is not finite at step 1"):
+        interrupted[0].train(lambda: {"model": PARAMS | {"position_table": table}}, tmp_path)
+    assert not numbered(tmp_path / "latest")
 
 
 def test_an_impossible_mesh_is_told_what_would_fit():
-    with pytest.raises(UserError, match=r"4 device.*\(4, 1\), \(2, 2\), \(1, 4\)"):
+    with pytest.raises(UserError, match=r"4 device.*such as \(1, 4, 1\), \(2, 2, 1\)"):
         make_mesh(MeshShape(-1, 3))

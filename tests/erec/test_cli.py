@@ -4,7 +4,7 @@ import ast
 import io
 import json
 import shutil
-import subprocess
+import signal
 import sys
 from pathlib import Path
 
@@ -12,14 +12,14 @@ import numpy as np
 import pytest
 
 import coins_jax.cli
-from erec_jax import events
+from erec_jax import corpus_stages, events
 from erec_jax.cli import main
 from erec_jax.data.splits import SAMPLE
 from erec_jax.evaluation import accuracy
 from erec_jax.graph.vectors import read_vectors
 
 ROOT = Path(__file__).parents[2]
-TINY = ["train", "--config=erec:tiny"]
+TINY = ["train", "--config=erec:tiny", "--config.dtype=float32"]
 SPLITS = [f"--config.data.{name}={SAMPLE}/copa_{name}.csv" for name in ("train", "dev", "test")]
 PAIRS = f"--config.data.pairs={SAMPLE}/pairs.csv"
 OWN = """premise,choice1,choice2,asks_for,answer
@@ -60,14 +60,8 @@ def refused(capsys):
 
 
 @pytest.fixture(scope="module")
-def first_run(tmp_path_factory):
-    workdir = tmp_path_factory.mktemp("erec")
-    command = [sys.executable, "launch/train.py", "--config=configs/erec.py:tiny"]
-    done = subprocess.run(
-        [*command, f"--workdir={workdir}"], cwd=ROOT, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return workdir, done
+def first_run(tiny_run):
+    return tiny_run("erec").workdir, tiny_run("erec")
 
 
 @pytest.fixture
@@ -94,11 +88,25 @@ def test_wilsons_interval_matches_the_textbook():
     assert accuracy(81, 263)[1] == pytest.approx([25.53, 36.62], abs=0.01)
 
 
-def test_a_finished_run_is_kept_and_a_redone_one_ends_the_same(workdir, run, refused):
+def test_a_finished_run_is_kept_and_a_redone_one_ends_the_same(workdir, run, refused, monkeypatch):
     before = (workdir / "predictions.jsonl").read_bytes()
     assert "Every stage has finished" in run(*TINY, f"--workdir={workdir}")[1]
     assert "seed was 0, now 1" in refused(*TINY, f"--workdir={workdir}", "--config.seed=1")
-    assert "DeepWalk" in run(*TINY, f"--workdir={workdir}", "--redo=events")[1]
+
+    # The graph in shards of 100 pairs, with a stop after the second.
+    counted, count = [], corpus_stages.count_verb_edges
+
+    def count_and_stop(pairs, tagger):
+        counted.extend(pairs)
+        if len(counted) == 200:
+            signal.raise_signal(signal.SIGTERM)
+        return count(pairs, tagger)
+
+    monkeypatch.setattr(corpus_stages, "COUNTED_AT_ONCE", 100)
+    monkeypatch.setattr(corpus_stages, "count_verb_edges", count_and_stop)
+    assert main([*TINY, f"--workdir={workdir}", "--redo=graph"]) == 143
+    assert "DeepWalk" in run(*TINY, f"--workdir={workdir}")[1]
+    assert len(counted) == results(workdir)["stages"]["graph"]["pairs"]["read"]
     assert (workdir / "predictions.jsonl").read_bytes() == before
 
 

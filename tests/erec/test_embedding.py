@@ -1,5 +1,7 @@
+import contextlib
 import dataclasses
 import itertools
+import multiprocessing
 
 import jax
 import numpy as np
@@ -7,14 +9,16 @@ import pytest
 from erec_quality import wiki_micro_f1
 from hypothesis import given
 from hypothesis import strategies as st
+from runs import flip_a_byte, largest_file
 from scipy.special import expit
 
-from coins_jax.core.errors import UserError
+from coins_jax.core import hosts
+from coins_jax.core.errors import Stopped, UserError
 from erec_jax.graph import deepwalk, skipgram
 from erec_jax.graph.edges import from_edges
 from erec_jax.graph.embedding import embed
 from erec_jax.graph.settings import Embedding
-from erec_jax.graph.skipgram import Groups
+from erec_jax.graph.skipgram import Groups, Snapshots
 
 LINE = Embedding(algorithm="line", width=16, samples=66_000)
 DEEPWALK = Embedding(width=16)
@@ -31,7 +35,7 @@ def drawn(monkeypatch, graph, settings):
     chunks = []
 
     def train(name, nodes, width, work, *rest):
-        chunks.extend(work)
+        chunks.extend(work(0))
         return np.ones((nodes, width))
 
     monkeypatch.setattr(skipgram, "train", train)
@@ -65,7 +69,7 @@ def test_huge_products_give_a_finite_loss_and_gradient(product):
 
 
 def test_a_run_that_diverges_names_the_step():
-    with pytest.raises(UserError, match=r"LINE diverged at step \d+; lower"):
+    with pytest.raises(UserError, match=r"LINE order 2 diverged at step \d+; lower"):
         embed(
             graph_of(("a", "b", 1), ("b", "c", 1)), dataclasses.replace(LINE, learning_rate=1e9), 0
         )
@@ -138,5 +142,29 @@ def test_windows_form_after_thinning(places):
 
 # Two splits of DeepWalk's vectors score within about a point of the mean that the manual reports.
 @pytest.mark.parametrize(("algorithm", "least"), [("deepwalk", 63), ("line", 52)])
-def test_wiki_pages_are_classified_as_published(real_data, algorithm, least):
-    assert wiki_micro_f1(real_data, algorithm, seed=0, splits=2)[0] >= least
+def test_wiki_pages_are_classified_as_published(real_data, algorithm, least, monkeypatch):
+    # In a process whose compiler optimises.
+    monkeypatch.delenv("XLA_FLAGS")
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert pool.apply(wiki_micro_f1, (real_data, algorithm, 0, 2))[0] >= least
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [dataclasses.replace(LINE, samples=200_000), dataclasses.replace(DEEPWALK, walks=400)],
+)
+def test_embedding_that_is_stopped_again_and_again_ends_the_same(settings, tmp_path, monkeypatch):
+    graph, snapshots = (
+        graph_of(("a", "b", 3), ("b", "c", 1), ("c", "a", 2)),
+        Snapshots(tmp_path, 10),
+    )
+    want = embed(graph, settings, 0).vectors
+    monkeypatch.setattr(hosts, "must_stop", lambda: True)
+    for stops in range(40):
+        with contextlib.suppress(Stopped):
+            got = embed(graph, settings, 0, snapshots).vectors
+            break
+        if stops == 1:
+            flip_a_byte(largest_file(tmp_path))
+    assert stops > 3
+    np.testing.assert_array_equal(got, want)
