@@ -74,7 +74,24 @@ rm -rf tree; mkdir tree; tar -xzf ../coins-jax.tar.gz -C tree
 cd tree; ../tools/bin/uv pip install --quiet --python ../venv -c constraints.txt -e ".[tpu]"'
 # shellcheck disable=SC2016
 train='cd ~/.coins-jax/tree; echo $$ >../pid
-exec flock -n -F ../lock ../venv/bin/python launch/train.py --distributed'$(printf ' %q' "$@")
+exec flock -n -F ../lock ../venv/bin/python launch/train.py --distributed'
+
+# Only the first run may discard stages: a restart would throw its progress away.
+flags=$(printf ' %q' "$@") later_flags=''
+while (($#)); do
+  case $1 in
+    --redo) shift ;;
+    --redo=*) ;;
+    *) later_flags+=$(printf ' %q' "$1") ;;
+  esac
+  shift || true
+done
+
+run() {
+  local given=$flags
+  flags=$later_flags
+  on_workers "$train$given"
+}
 
 # Empty if there is no such TPU.
 state() {
@@ -105,7 +122,7 @@ for ((try = 0; try <= restarts; try++)); do
   make_ready
   status=0
   { tpu_vm scp "$scratch/coins-jax.tar.gz" "$tpu:" --worker=all &&
-    on_workers "$install" && on_workers "$train"; } || status=$?
+    on_workers "$install" && run; } || status=$?
   ((status)) || exit 0
   # A preemption takes a moment to show.
   sleep "$pause"

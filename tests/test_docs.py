@@ -46,6 +46,8 @@ def test_erecs_published_commands_run_at_tiny_size(real_data, tmp_path, monkeypa
     assert erec_jax.cli.main(graph) == 0
     assert len(trains) == 7
     shrunk = [f"--config.data.max_{name}=8" for name in ("train", "dev", "test", "pairs")]
+    shrunk += ["--config.embedding.walks=1", "--config.embedding.walk_length=4"]
+    shrunk += ["--config.data.max_graph_pairs=200"]
     # Of the runs with a second seed, the one that uses the most.
     for flags in trains[::2] + trains[5:6]:
         assert erec_jax.cli.main([*flags, "--config=erec:tiny", *shrunk]) == 0

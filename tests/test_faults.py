@@ -49,7 +49,6 @@ def kill_within(process, workdir, stage, rng):
 @pytest.mark.parametrize(
     ("system", "kills"),
     [
-        ("coins", ["annotator", "silver"]),
         ("erec", ["embeddings", "pretraining"]),
         pytest.param("coins", STAGES["coins"] * 4, marks=pytest.mark.slow),
         pytest.param("erec", STAGES["erec"] * 3 + STAGES["erec"][3:5], marks=pytest.mark.slow),
@@ -67,11 +66,14 @@ def test_killed_runs_end_bitwise_equal(tiny_run, tmp_path, system, kills):
     assert_same(tmp_path, reference)
 
 
-def test_sigterm_saves_and_a_damaged_checkpoint_is_passed_over(tiny_run, tmp_path, capsys):
+def test_coins_outlives_a_kill_a_stop_and_a_damaged_checkpoint(tiny_run, tmp_path, capsys):
     reference = tiny_run("coins").workdir
     workdir = shutil.copytree(reference, tmp_path / "run")
     flags = train_flags("coins", workdir)
-    with Process(*flags, RESTLESS, "--redo=joint") as process:
+    with Process(*flags, "--redo=silver") as process:
+        process.until(lambda: list(workdir.glob("silver/shards/silver/*.json")))
+    assert not stages.is_finished(workdir, "silver")
+    with Process(*flags, RESTLESS) as process:
         process.until((workdir / "joint/latest/2/checksums.json").exists)
         assert main(["train", *flags[1:]]) == 1
         assert "is in use by a run" in capsys.readouterr().err

@@ -102,7 +102,7 @@ def folder(tmp_path):
 
 def test_a_folder_loads_and_its_table_grows_by_the_mean(folder):
     found, reference = pretrained.find(str(folder)), torch_gpt2(vocab_size=vocabulary().size - 7)
-    assert len(found.weight_files) > 1
+    assert len(list(folder.glob("*.safetensors"))) > 1
     assert found.vocabulary.marks == vocabulary().marks
     got = logits(gpt2.bind(found.config, found.params()), IDS)[:, : found.config.vocab_size]
     want = reference(torch.tensor(IDS[None])).logits[0].detach().numpy()
@@ -133,10 +133,10 @@ def test_damaged_and_pickled_weights_are_refused(folder):
     shard = next(folder.glob("*.safetensors"))
     shard.write_bytes(shard.read_bytes()[:-100])
     with pytest.raises(UserError, match="damaged weights"):
-        pretrained.find(str(folder))
+        pretrained.find(str(folder)).hash()
     (folder / "model.safetensors.index.json").rename(folder / "pytorch_model.bin")
     with pytest.raises(UserError, match=r"no model\.safetensors"):
-        pretrained.find(str(folder))
+        pretrained.find(str(folder)).hash()
 
 
 class TestRealWeights:

@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import signal
 import socket
 
 import bucket
@@ -70,16 +69,18 @@ def test_coins_in_a_bucket_stops_on_one_hosts_sigterm_and_continues(tiny_run, tm
     assert read(tmp_path / "run/silver/rules.jsonl") == read(reference / "silver/rules.jsonl")
 
 
-def test_erec_continues_on_another_mesh_after_one_host_is_killed(tiny_run, tmp_path):
-    reference = tiny_run("erec").workdir
-    flags = [*train_flags("erec", tmp_path), "--config.checkpoint_minutes=0"]
-    with two_hosts(*flags, "--config.mesh.fsdp=4") as (leader, other):
-        leader.until((tmp_path / "pretraining/latest/2/checksums.json").exists)
-        other.kill()
-        other.ends_with(-signal.SIGKILL)
-    with two_hosts(*flags[:-1], "--config.mesh.tensor=2", "--config.remat=true") as processes:
-        assert "pretraining: going on from step" in processes[0].ends_with(0)
-        processes[1].ends_with(0)
+@pytest.mark.parametrize("killed", [None, pytest.param(1, marks=pytest.mark.slow)])
+def test_erec_on_two_hosts_and_on_another_mesh_after_a_kill(tiny_run, tmp_path, killed):
+    reference, flags = tiny_run("erec").workdir, train_flags("erec", tmp_path)
+    if killed is not None:
+        with two_hosts(*flags, "--config.checkpoint_minutes=0", "--config.mesh.fsdp=4") as both:
+            both[0].until((tmp_path / "pretraining/latest/2/checksums.json").exists)
+            both[killed].kill()
+            # The other notices, and does not hang.
+            assert both[1 - killed].wait(300)
+    with two_hosts(*flags, "--config.mesh.tensor=2", "--config.remat=true") as (leader, other):
+        assert ("pretraining: going on from step" in leader.ends_with(0)) == (killed is not None)
+        other.ends_with(0)
     assert_close(tmp_path, reference)
 
 

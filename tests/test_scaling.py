@@ -113,7 +113,6 @@ def test_fsdp_on_eight_devices_holds_an_eighth_of_the_state(measured):
 
 def test_each_axis_brings_its_own_collectives(measured):
     data, fsdp, tensor = (measured[name]["collectives"] for name in ("data", "fsdp", "tensor"))
-    print(data, fsdp, tensor, sep="\n")
     matrices = {"32,96", "32,32", "32,128", "128,32"}
     # Gradients are summed, and nothing else moves.
     assert list(data) == ["all-reduce"]

@@ -63,7 +63,12 @@ def pod(tmp_path):
 
 def test_the_tree_is_shipped_and_the_run_outlives_a_stop_and_a_preemption(pod):
     launch, home = pod
-    done, calls = launch("--accelerator_type=v4-32", "--version=v", statuses="143 255 0")
+    done, calls = launch(
+        "--accelerator_type=v4-32",
+        "--version=v",
+        statuses="143 255 0",
+        train=["--redo=joint", *TRAIN],
+    )
     assert done.returncode == 0, done.stderr
     once = ["scp", "ssh", "ssh"]
     assert calls == [*once, *once, "delete", "create", *once]

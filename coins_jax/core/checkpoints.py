@@ -1,6 +1,7 @@
 """Orbax checkpoints with checksums, and which of them a training stage keeps."""
 
 import dataclasses
+import functools
 import logging
 import math
 import re
@@ -76,7 +77,8 @@ class Checkpoint:
 
     def notes(self, *, together: bool = True) -> dict[str, Any] | None:
         """What was saved beside the arrays, or None unless every file is as it was written."""
-        sealed = files.read_sealed(self.seal)
+        read = functools.partial(files.read_sealed, self.seal)
+        sealed = hosts.on_leader(read) if together else read()
         if sealed and self._checksums(list(sealed["files"]), together=together) == sealed["files"]:
             return sealed["notes"]
         return None

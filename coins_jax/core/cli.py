@@ -149,6 +149,6 @@ def exit_status(command: Callable[[], dict[str, Any] | None]) -> int:
         print("interrupted; `train` goes on from its last checkpoint", file=sys.stderr)
         return 130
     except Stopped:
-        print("stopped; the same command goes on from here", file=sys.stderr)
+        print("stopped; the same command, less any --redo, goes on from here", file=sys.stderr)
         return 143
     return 0

@@ -27,11 +27,10 @@ from erec_references import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
-from jax.sharding import Mesh
 from scipy.special import log_softmax
 
 from coins_jax.core.batching import assign
-from coins_jax.core.mesh import AXES, MeshShape, make_mesh
+from coins_jax.core.mesh import MeshShape, make_mesh, mesh_of
 from coins_jax.core.trainer import Hardware, Trainer
 from erec_jax import choice, packing, pretraining
 from erec_jax.corruption import corrupt
@@ -46,7 +45,7 @@ SHARED = {"epochs": 1, "batch_size": 12, "learning_rate": 1e-3, "weight_decay": 
 SHARED |= {"clip_norm": 1, "optimizer": "bertadam", "warmup": 0}
 COPA = FineTuning(**SHARED, length=0, loss="margin", margin=0.37, held_out=0.2)
 STAGE_TWO = Pretraining(**SHARED, length=24, dae_loss="softmax", probe_every=10)
-ONE_DEVICE = Hardware(Mesh(np.array(jax.devices()[:1]).reshape(1, 1), AXES))
+ONE_DEVICE = Hardware(mesh_of(jax.devices()[:1]))
 VOCABULARY = Vocabulary.learn(["a b c d e f g h i j k l m n o p q r s t u v w x y z"], 9)
 SEQUENCER = Sequencer(VOCABULARY, 64, None, "textblob", "first")
 
