@@ -69,7 +69,8 @@ def _findings(trainer_in: Callable[[str], Trainer], folder: Path) -> Iterator[Fi
     exact = trainer_in("float32")
 
     def on(devices: Any, trainer: Trainer = exact) -> Trainer:
-        return Trainer(trainer.task, trainer.shapes.params, Hardware(devices))
+        task = dataclasses.replace(trainer.task, constants=jax.device_get(trainer.task.constants))
+        return Trainer(task, trainer.shapes.params, Hardware(devices))
 
     def compare(name: str, losses: np.ndarray, limit: float = EXACT) -> Finding:
         return Finding(name, float(np.max(abs(losses / reference - 1))), limit)
