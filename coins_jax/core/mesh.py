@@ -114,9 +114,11 @@ def place(tree: PyTree, shardings: PyTree) -> PyTree:
     """Copies of arrays on a mesh. Each host sends its own devices their shards and no more."""
 
     def one(sharding: NamedSharding, array: Any) -> Array:
-        spans_hosts = isinstance(array, jax.Array) and not array.is_fully_addressable
-        if sharding.is_fully_addressable or spans_hosts:
+        if sharding.is_fully_addressable:
             return jax.device_put(array, sharding, may_alias=False)
+        if isinstance(array, jax.Array) and not array.is_fully_addressable:
+            # One at a time: dozens of collectives in flight can deadlock JAX's CPU client.
+            return jax.device_put(array, sharding, may_alias=False).block_until_ready()
         return jax.make_array_from_callback(array.shape, sharding, np.asarray(array).__getitem__)
 
     return jax.tree.map(
