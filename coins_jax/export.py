@@ -40,7 +40,9 @@ def orbax(method: Method, folder: Path) -> None:
 def huggingface(method: Method, folder: Path) -> None:
     run, end = method.run, method.run.vocabulary.marks.end
     config = pretrained.published_config(run.config) | {"bos_token_id": end, "eos_token_id": end}
-    tokenizer = {"bos_token": END, "eos_token": END, "model_max_length": run.config.window}
+    tokenizer = {f"{role}_token": END for role in ("bos", "eos", "unk")} | {
+        "model_max_length": run.config.window
+    }
     for stage, names in _models(method).items():
         for name in names:
             tensors = pretrained.to_tensors(jax.device_get(run.params(stage, name)), run.config)

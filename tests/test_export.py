@@ -57,7 +57,9 @@ def export(run, tmp_path):
             system, "export", f"--model={workdir}", f"--format={kind}", f"--output={folder}", *flags
         )
         assert read(folder / "export.json")["format_version"] == 1
-        private = re.compile(f"{re.escape(str(ROOT))}|grandmother used|spicy curry".encode())
+        private = re.compile(
+            f"{re.escape(str(ROOT))}|{tmp_path.name}|grandmother used|spicy curry".encode()
+        )
         assert not [path for path in listing(folder) if private.search(path.read_bytes())]
         return folder
 

@@ -54,10 +54,7 @@ class Checkpoint:
                 f"{self.folder} could not be written ({full[0] if full else str(error)[:200]}); "
                 "earlier checkpoints are intact, so make room and run the same command again"
             ) from error
-        names = hosts.on_leader(
-            lambda: [str(path.relative_to(self.tree)) for path in files.files_under(self.tree)]
-        )
-        sums = self._checksums(names, together=True)
+        sums = self._checksums(hosts.on_leader(self._finish), together=True)
         hosts.on_leader(lambda: files.write_sealed(self.seal, {"files": sums, "notes": notes}))
 
     def _clear(self) -> None:
@@ -65,6 +62,12 @@ class Checkpoint:
             if path.name.startswith((self.tree.name, self.seal.name)):
                 files.remove(path)
         self.folder.mkdir(parents=True, exist_ok=True)
+
+    def _finish(self) -> list[str]:
+        """The names of the tree's files."""
+        # Orbax writes the folder's full path into this marker, which an export would pass on.
+        (self.tree / "commit_success.txt").write_text("committed")
+        return [str(path.relative_to(self.tree)) for path in files.files_under(self.tree)]
 
     def _checksums(self, names: list[str], *, together: bool) -> dict[str, str]:
         def read() -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -20,11 +21,19 @@ Output = TypeVar("Output")
 Module = TypeVar("Module", bound=nnx.Module)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def contract(
     spec: str, dtype: str, a: Float[Array, "..."], b: Float[Array, "..."]
 ) -> Float[Array, "..."]:
     """An einsum with `dtype` inputs and a float32 result, in the backward pass too."""
+    is_batched = set.intersection(*map(set, re.split(",|->", spec)))
+    # XLA lacks CPU kernels for some batched bfloat16 products, and these are a small share.
+    return _contract(spec, "float32" if is_batched and backend() == "cpu" else dtype, a, b)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _contract(
+    spec: str, dtype: str, a: Float[Array, "..."], b: Float[Array, "..."]
+) -> Float[Array, "..."]:
     return jnp.einsum(
         spec,
         a.astype(dtype),
@@ -39,7 +48,7 @@ def _contract_forward(
     spec: str, dtype: str, a: Float[Array, "..."], b: Float[Array, "..."]
 ) -> tuple[Array, tuple[Array, Array]]:
     inputs = a.astype(dtype), b.astype(dtype)
-    return contract(spec, dtype, *inputs), inputs
+    return _contract(spec, dtype, *inputs), inputs
 
 
 def _contract_backward(
@@ -49,12 +58,12 @@ def _contract_backward(
     left, right, out = spec.replace("->", ",").split(",")
     a, b = inputs
     return (
-        contract(f"{out},{right}->{left}", dtype, cotangent, b),
-        contract(f"{left},{out}->{right}", dtype, a, cotangent),
+        _contract(f"{out},{right}->{left}", dtype, cotangent, b),
+        _contract(f"{left},{out}->{right}", dtype, a, cotangent),
     )
 
 
-contract.defvjp(_contract_forward, _contract_backward)
+_contract.defvjp(_contract_forward, _contract_backward)
 
 
 def _scramble(bits: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from coins_jax.core.layers import Dropout
+from coins_jax.core.layers import Dropout, attention
 
 KEYS = jax.random.split(jax.random.key(0), 4)
 ONES = jnp.ones((4, 256, 256))
@@ -26,3 +26,13 @@ def test_masks_are_uncorrelated_across_calls_rows_and_neighbours():
 
 def test_a_rows_mask_depends_on_its_key_alone():
     np.testing.assert_array_equal(Dropout(0.1, KEYS[2:])(ONES[2:]), Dropout(0.1, KEYS)(ONES)[2:])
+
+
+def test_attention_over_several_rows_has_a_gradient_in_bfloat16():
+    def gradient(dtype):
+        def total(inputs):
+            return (attention(*inputs, np.ones((3, 16, 16), bool), dtype, Dropout()) ** 2).sum()
+
+        return jax.jit(jax.grad(total))(np.random.default_rng(0).normal(size=(3, 3, 16, 2, 16)))
+
+    np.testing.assert_allclose(gradient("bfloat16"), gradient("float32"), atol=0.2)
