@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from etils.epath import Path
@@ -89,7 +89,7 @@ def _trainer(run: Run, corpus: Corpus) -> Trainer:
 
 
 def _train_annotator(run: Run, corpus: Corpus, start: Start, folder: Path) -> dict[str, Any]:
-    cut = _count_cut(run, (s for each in corpus.annotations for s in (each.effect, each.cause)))
+    cut = _count_cut(run, [s for each in corpus.annotations for s in (each.effect, each.cause)])
     return _trainer(run, corpus).train(lambda: {ANNOTATOR: start.pretrained()}, folder) | cut
 
 
@@ -124,7 +124,8 @@ def _store(
     return {"stories": len(covered), "rule_sets": len(sets)} | _count_cut(run, sets)
 
 
-def _count_cut(run: Run, sets: Iterable[Sequence[str]]) -> dict[str, int]:
+def _count_cut(run: Run, sets: Sequence[Sequence[str]]) -> dict[str, int]:
+    run.vocabulary.remember(text for texts in sets for text in texts)
     limit = run.settings.limits.rules
     if cut := sum(len(run.vocabulary.join_rules(texts)) > limit for texts in sets):
         logger.info("%d rule set(s) are longer than limits.rules=%d and are cut", cut, limit)

@@ -17,6 +17,7 @@ Step = Callable[
     [Int[Array, " tile"], Int[Array, ""], Int[Array, "tile beam"], PyTree, PyTree],
     tuple[Float[Array, "tile beam vocab"], PyTree, PyTree],
 ]
+BLOCK = 128
 
 
 class Hypotheses(NamedTuple):
@@ -41,6 +42,19 @@ def _select(tree: PyTree, beams: Int[Array, "rows chosen"]) -> Any:
     return jax.tree.map(lambda leaf: jax.vmap(lambda row, at: row[at])(leaf, beams), tree)
 
 
+def _top_k(
+    values: Float[Array, "rows vocab"], count: int
+) -> tuple[Float[Array, "rows count"], Int[Array, "rows count"]]:
+    """As `lax.top_k`, but it ranks only the `count` blocks with the highest peaks."""
+    rows, vocab = values.shape
+    if vocab % BLOCK or vocab <= count * BLOCK:
+        return lax.top_k(values, count)
+    blocks = values.reshape(rows, -1, BLOCK)
+    chosen = lax.top_k(blocks.max(2), count)[1].sort()
+    best, at = lax.top_k(_select(blocks, chosen).reshape(rows, -1), count)
+    return best, _select(chosen, at // BLOCK) * BLOCK + at % BLOCK
+
+
 def _extend(
     beams: _Beams, log_probs: Float[Array, "rows beam vocab"], position: Array, end: int
 ) -> _Beams:
@@ -49,7 +63,7 @@ def _extend(
     # Twice the width leaves enough to continue even if every beam ends. Width 1 is greedy.
     wanted = 2 * width if width > 1 else 1
     per_beam = min(wanted, vocab)
-    best, words = lax.top_k(log_probs.reshape(-1, vocab), per_beam)
+    best, words = _top_k(log_probs.reshape(-1, vocab), per_beam)
     sums = (beams.sums.reshape(-1, 1) + best).reshape(rows, -1)
     sums, picked = lax.top_k(sums, wanted)
     parents, words = picked // per_beam, _select(words.reshape(rows, -1), picked)

@@ -1,5 +1,7 @@
 """What the commands that need a model do. Importing this imports JAX."""
 
+import contextlib
+import json
 import logging
 import shlex
 import tempfile
@@ -67,17 +69,28 @@ def open_method(model: Path, dtype: str | None, batch_size: int) -> Method:
     return method
 
 
+@contextlib.contextmanager
+def _checked_prompts(method: Method, source: str) -> Iterator[tuple[Iterator[Story], int]]:
+    """The stories and their number, once all have passed. They wait on disk, not in memory."""
+    count = 0
+    with tempfile.TemporaryFile("w+", encoding="utf-8") as spool:
+        for story in read_prompts(source, method.run.settings.task):
+            method.check(hidden := story.without_gold())
+            spool.write(files.to_line([hidden.id, hidden.sentences, hidden.missing]))
+            count += 1
+        spool.seek(0)
+        yield (Story(name, *map(tuple, rest)) for name, *rest in map(json.loads, spool)), count
+
+
 def complete(
     model: Path, source: str, output: Path | None, *, dtype: str | None, batch_size: int
 ) -> None:
     method = open_method(model, dtype, batch_size)
-    stories = list(read_prompts(source, method.run.settings.task))
-    for story in stories:
-        method.check(story.without_gold())
     batch_size, truncated = method.run.batch_size, 0
     with (
+        _checked_prompts(method, source) as (stories, count),
         cli.destination(output, source) as file,
-        progress("complete", len(stories), "story") as bar,
+        progress("complete", count, "story") as bar,
     ):
         for window in windows(stories, WINDOW * batch_size):
             completions = map_in_batches(

@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from coins_jax.beam import Hypotheses, beam_search
+from coins_jax.core.batching import round_up
 from coins_jax.core.layers import MASKED, Dropout, contract
 from coins_jax.core.mesh import backend
 from coins_jax.gpt2 import GPT2, Heads
@@ -23,13 +24,19 @@ Entries = Float[Array, "rows entries heads size"]
 Cache = list[tuple[Entries, Entries]]
 
 PROMPT_CHUNK = 16  # Prompt tokens of one row that are read together.
-KEY_CHUNK = 32  # Cache entries that are attended to together.
+# Tokens that a CPU runs together.
+PROMPT_TILE, SEARCH_TILE = 320, 160
 
 
 def _tile(tokens_on_cpu: int, tokens_a_row: int) -> int:
     """Rows run together. Few tokens keep a CPU nearly busy, and small tiles waste little."""
     tokens = tokens_on_cpu if backend() == "cpu" else 32 * tokens_on_cpu
     return max(1, tokens // tokens_a_row)
+
+
+def _key_chunk() -> int:
+    """Cache entries that are attended to together. A CPU's stay in its second-level cache."""
+    return 16 if backend() == "cpu" else 128
 
 
 def _attend_to_cache(
@@ -77,9 +84,9 @@ def _append(
     needed = visible.any(1)
     entries = jax.vmap(lambda row: jnp.nonzero(row, size=capacity, fill_value=capacity)[0])(needed)
     visible = jnp.take_along_axis(visible, entries[:, None], 2, mode="fill", fill_value=False)
-    entries = entries.reshape(tile, -1, KEY_CHUNK).swapaxes(0, 1)
-    visible = visible.reshape(tile, length, -1, KEY_CHUNK).transpose(2, 0, 1, 3)
-    chunks = -(-needed.sum(1).max() // KEY_CHUNK)
+    entries = entries.reshape(tile, -1, _key_chunk()).swapaxes(0, 1)
+    visible = visible.reshape(tile, length, -1, _key_chunk()).transpose(2, 0, 1, 3)
+    chunks = -(-needed.sum(1).max() // _key_chunk())
     cache = list(cache)
 
     def attend(layer: int, query: Heads, key: Heads, value: Heads) -> Heads:
@@ -101,7 +108,7 @@ def _read_prompts(
     starts = jnp.arange(0, prompts.shape[1], PROMPT_CHUNK)
     has_tokens = starts < lengths[:, None]
     # A chunk follows the earlier chunks of its row, in the same tile or one before.
-    tile = min(_tile(128, PROMPT_CHUNK), 4 * len(prompts))
+    tile = min(_tile(PROMPT_TILE, PROMPT_CHUNK), 4 * len(prompts))
     queue = jnp.nonzero(has_tokens, size=has_tokens.size + tile, fill_value=(len(prompts), 0))
 
     def read_tile(index: Array, cache: Cache) -> Cache:
@@ -132,7 +139,7 @@ def generate(
     lengths = (prompts != PAD).sum(1)
     # The prompt's last token is the search's first step, which gives the first logits.
     cached = jnp.maximum(lengths - 1, 0)
-    capacity = -(-(prompts.shape[1] + beam * (limit + 1)) // KEY_CHUNK) * KEY_CHUNK
+    capacity = round_up(prompts.shape[1] + beam * (limit + 1), _key_chunk())
     entries = jnp.arange(capacity)
 
     def step(
@@ -161,5 +168,5 @@ def generate(
         end=marks.end,
         width=beam,
         limit=limit,
-        tile=_tile(80, beam),
+        tile=_tile(SEARCH_TILE, beam),
     )

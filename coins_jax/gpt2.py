@@ -11,10 +11,11 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from coins_jax.core import layers
-from coins_jax.core.layers import MASKED, Dropout, Linear, attention, layer_norm, project
+from coins_jax.core.layers import MASKED, Dropout, Linear, at_places, attention, layer_norm, project
 from coins_jax.core.mesh import keep_rows
 
 Heads = Float[Array, "rows length heads size"]
+Places = Int[Array, "rows places"]
 # Maps (layer, query, key, value) to the attended values.
 Attend = Callable[[int, Heads, Heads, Heads], Heads]
 
@@ -53,11 +54,19 @@ class Block(nnx.Module):
         self.mlp_out = Linear(config.inner_width, config.width, config.dtype, rngs)
 
     def __call__(
-        self, x: Float[Array, "rows length width"], layer: int, attend: Attend, dropout: Dropout
-    ) -> Float[Array, "rows length width"]:
+        self,
+        x: Float[Array, "rows length width"],
+        layer: int,
+        attend: Attend,
+        dropout: Dropout,
+        places: Places | None = None,
+    ) -> Float[Array, "rows places width"]:
         projections = jnp.split(self.attention_in(self.attention_norm(x)), 3, axis=-1)
         query, key, value = (part.reshape(*x.shape[:2], self.heads, -1) for part in projections)
-        x += dropout(self.attention_out(attend(layer, query, key, value).reshape(x.shape)))
+        attended = attend(layer, query, key, value).reshape(x.shape)
+        if places is not None:
+            x, attended = at_places(x, places), at_places(attended, places)
+        x += dropout(self.attention_out(attended))
         return x + dropout(self.mlp_out(gelu(self.mlp_in(self.mlp_norm(x)))))
 
 
@@ -76,14 +85,15 @@ class GPT2(nnx.Module):
         mask: Bool[Array, "rows length length"],
         *,
         keys: Key[Array, " rows"] | None = None,
-    ) -> Float[Array, "rows length width"]:
+        places: Places | None = None,
+    ) -> Float[Array, "rows places width"]:
         """Final states, attending where `mask` is true. Dropout runs only with `keys`."""
         dropout = Dropout(self.config.dropout, keys)
 
         def attend(layer: int, query: Heads, key: Heads, value: Heads) -> Heads:
             return attention(query, key, value, mask, self.config.dtype, dropout)
 
-        return self.states(tokens, positions, attend, dropout)
+        return self.states(tokens, positions, attend, dropout, places)
 
     def states(
         self,
@@ -91,11 +101,15 @@ class GPT2(nnx.Module):
         positions: Int[Array, "rows length"],
         attend: Attend,
         dropout: Dropout,
-    ) -> Float[Array, "rows length width"]:
-        """Final states under any attention, such as one over a cache."""
+        places: Places | None = None,
+    ) -> Float[Array, "rows places width"]:
+        """Final states under any attention. With `places`, the last layer computes no others."""
         x = dropout(keep_rows(self.token_table[...][tokens] + self.position_table[...][positions]))
         for layer, block in enumerate(self.blocks):
-            run = functools.partial(block, layer=layer, attend=attend, dropout=dropout)
+            wanted = places if layer == len(self.blocks) - 1 else None
+            run = functools.partial(
+                block, layer=layer, attend=attend, dropout=dropout, places=wanted
+            )
             x = layers.rematerialised(run, self.config.remat)(x)
         return self.final_norm(x)
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -64,7 +63,7 @@ def best_shape(batches: Sequence[Sequence[Shape]], largest: Shape) -> Shape:
     def cost(shape: Shape) -> float:
         # In tokens of GPT-2 small: attention grows with the row, logits cost 0.45 of a token,
         # and each pass adds its gradients to the total.
-        row = shape.tokens * (1 + shape.tokens / 3000) + 0.45 * shape.targets + 40
+        row = shape.tokens * (1 + shape.tokens / 1800) + 0.45 * shape.targets + 40
         return row * sum(len(assign(batch, shape)) for batch in batches)
 
     narrowest = round_up(largest.tokens, 32)
@@ -111,6 +110,8 @@ def target_nll(
     same_example = example[:, :, None] == example[:, None]
     same_branch = (branch[:, :, None] == branch[:, None]) | (branch[:, None] == 0)
     mask = same_example & same_branch & jnp.tri(example.shape[1], dtype=bool)
-    states = model(jnp.asarray(rows.tokens), jnp.asarray(rows.positions), mask, keys=keys)
-    logits = model.logits(jax.vmap(lambda row, places: row[places])(states, rows.places))
+    tokens, positions = jnp.asarray(rows.tokens), jnp.asarray(rows.positions)
+    logits = model.logits(
+        model(tokens, positions, mask, keys=keys, places=jnp.asarray(rows.places))
+    )
     return optax.softmax_cross_entropy_with_integer_labels(logits, rows.labels)

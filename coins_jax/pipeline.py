@@ -46,7 +46,9 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
     run = Run(workdir, settings, origin.architecture, origin.vocabulary, hardware)
     method = method_of(run)
     annotated = {annotation.story for annotation in corpus.annotations if method.uses_rules}
-    for story in (*corpus.stories, *annotated):
+    stories = [*corpus.stories, *annotated]
+    run.vocabulary.remember(text for story in stories for text in story.sentences)
+    for story in stories:
         method.check(story)
 
     def identity() -> dict[str, Any]:

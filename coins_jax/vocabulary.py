@@ -1,5 +1,6 @@
 """GPT-2's byte-level BPE with the added tokens: text to ids and back."""
 
+import array
 import dataclasses
 import os
 from collections.abc import Iterable, Sequence
@@ -8,6 +9,7 @@ from typing import Self
 import numpy as np
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
 
+from coins_jax.core.batching import windows
 from coins_jax.core.errors import UserError
 from coins_jax.core.files import local
 from coins_jax.core.tokenizing import verbatim
@@ -24,6 +26,7 @@ class Vocabulary:
         ids = tokenizer.get_vocab()
         self.size = max(ids.values()) + 1
         self.marks = Markers(*(ids[token] for token in (END, *ADDED)))
+        self._known: dict[str, bytes] = {"": b""}
 
     @classmethod
     def load(cls, *files: os.PathLike) -> Self:
@@ -43,15 +46,26 @@ class Vocabulary:
 
     def encode(self, text: str) -> Tokens:
         """One sentence or rule, with one leading space. No text gives no tokens."""
-        ids = self.tokenizer.encode(f" {text}", add_special_tokens=False).ids if text else []
-        return np.array(ids, np.int32)
+        if (known := self._known.get(text)) is None:
+            known = self._encode_all([text])[0]
+        return np.frombuffer(known, np.int32)
+
+    def remember(self, texts: Iterable[str]) -> None:
+        """Encodes a corpus in batches, on all cores, for `encode` to look up."""
+        for window in windows(set(texts) - self._known.keys(), 8192):
+            self._known.update(zip(window, self._encode_all(window), strict=True))
+
+    def _encode_all(self, texts: Sequence[str]) -> list[bytes]:
+        spaced = [f" {text}" for text in texts]
+        found = self.tokenizer.encode_batch_fast(spaced, add_special_tokens=False)
+        return [array.array("i", each.ids).tobytes() for each in found]
 
     def decode(self, tokens: Tokens) -> str:
         return " ".join(self.tokenizer.decode(unpad(tokens).tolist()).split())
 
     def join_rules(self, rules: Sequence[str]) -> Tokens:
-        parts = [[self.marks.rule, *self.encode(rule)] for rule in rules]
-        return np.array([token for part in parts for token in part][1:], np.int32)
+        marker = np.int32(self.marks.rule).tobytes()
+        return np.frombuffer(marker.join(self.encode(rule).tobytes() for rule in rules), np.int32)
 
     def encode_rules(self, rules: Sequence[str], limit: int) -> Tokens:
         """The rules joined by `[RULE]`, as many as fit in `limit` tokens."""

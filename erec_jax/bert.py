@@ -11,7 +11,15 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from coins_jax.core.layers import Dropout, Linear, attention, contract, layer_norm, rematerialised
+from coins_jax.core.layers import (
+    Dropout,
+    Linear,
+    at_places,
+    attention,
+    contract,
+    layer_norm,
+    rematerialised,
+)
 from coins_jax.core.mesh import keep_rows
 from erec_jax.packing import Inputs
 
@@ -53,11 +61,8 @@ class EventStream(NamedTuple):
 
 
 def gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    return jax.nn.gelu(x, approximate=False)
-
-
-def at_places(array: Array, places: Int[Array | np.ndarray, "rows places"]) -> Array:
-    return jax.vmap(lambda row, chosen: row[chosen])(array, places)
+    # `jax.nn.gelu` goes by way of erfc, which takes XLA several times as long.
+    return 0.5 * x * (1 + jax.lax.erf(x / math.sqrt(2)))
 
 
 class Attention(nnx.Module):

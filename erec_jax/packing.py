@@ -124,7 +124,7 @@ def best_layout(batches: Sequence[Sequence[Shape]], largest: Shape) -> tuple[Sha
         rows = [len(assign(batch, shape)) for batch in batches]
         # In tokens of BERT-base: attention grows with the row, logits cost 0.3 of a token, and
         # each pass reads every weight and adds its gradients to the total.
-        row_cost = width * (1 + width / 2000) + 0.3 * shape.targets + 0.1 * shape.events
+        row_cost = width * (1 + width / 900) + 0.3 * shape.targets + 0.1 * shape.events
         for per_pass in range(1, max(1, 2048 // width) + 1):
             passes = sum(math.ceil(count / per_pass) for count in rows)
             options.append((passes * (per_pass * row_cost + 80), shape, per_pass))

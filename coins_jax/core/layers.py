@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Key, UInt32
+from jaxtyping import Array, Bool, Float, Int, Key, UInt32
 
 from coins_jax.core.mesh import backend, keep_rows
 
@@ -136,6 +137,10 @@ class Linear(nnx.Module):
         kernel = self.kernel[...].astype(self.dtype)
         self.transposed = _streams_weights(self.dtype)
         self.kernel = nnx.Param(kernel.T if self.transposed else kernel)
+
+
+def at_places(array: Array, places: Int[Array | np.ndarray, "rows places"]) -> Array:
+    return jax.vmap(lambda row, chosen: row[chosen])(array, places)
 
 
 def rematerialised(layer: Callable[..., Output], wanted: bool) -> Callable[..., Output]:

@@ -30,6 +30,8 @@ def configure() -> None:
     if not jax.config.values["jax_compilation_cache_dir"]:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(cache / "coins-jax"))
+        # A command runs dozens of small programs too, and these add up to seconds.
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def _keep_freed_memory() -> None:

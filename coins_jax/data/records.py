@@ -1,6 +1,7 @@
 """The plain records that readers return and everything downstream consumes."""
 
 import dataclasses
+import functools
 from typing import Literal, Self
 
 Task = Literal["nsc", "seg"]
@@ -23,7 +24,7 @@ class Story:
     missing: tuple[int, ...] = ()
     where: str = dataclasses.field(default="", compare=False)
 
-    @property
+    @functools.cached_property
     def key(self) -> str:
         """Lower-cased letters and digits: equal for one story however a data set spells it."""
         return "".join(filter(str.isalnum, "".join(self.sentences).lower()))

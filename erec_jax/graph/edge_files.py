@@ -1,14 +1,19 @@
 """Edge lists, CausalNet, the Cause Effect Graph and PGR, read in blocks as Arrow arrays."""
 
+import collections
+import contextlib
+import io
 import itertools
 import logging
 import re
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 from jaxtyping import Bool, Float, Int
 
 from coins_jax.core import tables
@@ -30,6 +35,8 @@ _ROLES = (
     ("count", "weight", "frequency", "freq"),
 )
 _COMMENT = re.compile(r"[#%]( |$)")
+# The lines of a block that hold edges, from 0.
+Rows = Int[np.ndarray, " rows"]
 
 
 class Layout(NamedTuple):
@@ -54,6 +61,14 @@ class Edges(NamedTuple):
 
 def read_graph(path: str, vocabulary: str = "") -> Graph:
     """The graph of a file or folder. With a `vocabulary` of `id token` lines, nodes are ids."""
+    names, ends, weights = read_edges(path, vocabulary)
+    return from_edges(names, ends[0], ends[1], weights)
+
+
+def read_edges(
+    path: str, vocabulary: str = ""
+) -> tuple[list[str], Int[np.ndarray, "2 edges"], Float[np.ndarray, " edges"]]:
+    """The sorted names, and each row's ends, as places among those, and weight."""
     blocks = [edges for file in tables.data_files(path) for edges in _read_file(file)]
     if not sum(len(block.weights) for block in blocks):
         raise UserError(f"{path}: holds no edges; give lines of cause TAB effect TAB count")
@@ -72,8 +87,10 @@ def read_graph(path: str, vocabulary: str = "") -> Graph:
         block = blocks.pop()
         numbers, own = np.split(numbers, [len(numbers) - len(block.names)])
         span = slice(count - len(block.weights), count)
-        ends[:, span], weights[span], count = own[block.ends], block.weights, span.start
-    return from_edges(names.to_pylist(), ends[0], ends[1], weights)
+        for side in range(2):
+            own.take(block.ends[side], out=ends[side, span], mode="clip")
+        weights[span], count = block.weights, span.start
+    return names.to_pylist(), ends, weights
 
 
 def _tokens(ids: pa.Array, vocabulary: str, path: str) -> pa.Array:
@@ -93,15 +110,25 @@ def _tokens(ids: pa.Array, vocabulary: str, path: str) -> pa.Array:
 
 
 def _read_file(path: tables.Path) -> Iterator[Edges]:
+    blocks = progress(path.name, None, "block", items=tables.read_blocks(path, BLOCK))
     layout = None
-    for block in progress(path.name, None, "block", items=tables.read_blocks(path, BLOCK)):
-        lines = pc.split_pattern(pa.array([block.text]), "\n").flatten()
-        if layout is None:
-            numbered = (Line(path, n, text.as_py()) for n, text in enumerate(lines, block.number))
-            layout = _layout(tables.peek(numbered)[0])
-        if layout:
-            skipped = max(0, layout.first_line - block.number)
-            yield _parse(lines[skipped:], block._replace(number=block.number + skipped), layout)
+    # Arrow lets go of the GIL. Few blocks wait, so that a file is never in memory whole.
+    with ThreadPoolExecutor(workers := min(8, pa.cpu_count())) as threads:
+        pending: collections.deque[Future[Edges]] = collections.deque()
+        for block in blocks:
+            if layout is None:
+                lines = (text.removesuffix("\n") for text in io.StringIO(block.text))
+                numbered = (Line(path, n, text) for n, text in enumerate(lines, block.number))
+                layout = _layout(tables.peek(numbered)[0])
+            if layout:
+                skipped = max(0, layout.first_line - block.number)
+                text = "".join(block.text.split("\n", skipped)[skipped:])
+                pending.append(
+                    threads.submit(_parse, Line(path, block.number + skipped, text), layout)
+                )
+            if len(pending) > workers:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
 
 
 def _layout(head: list[Line]) -> Layout | None:
@@ -175,30 +202,57 @@ def _split(lines: pa.Array, layout: Layout) -> pa.ListArray:
 
 def _numbers(cells: pa.Array) -> Float[np.ndarray, " cells"]:
     """NaN where a cell is no number."""
-    cells = pc.ascii_trim_whitespace(cells)
     try:
         return cells.cast(pa.float64()).to_numpy()
     except pa.ArrowInvalid:
+        cells = pc.ascii_trim_whitespace(cells)
         return _numbers(pc.if_else(pc.match_substring_regex(cells, NUMBER), cells, "nan"))
 
 
-def _parse(lines: pa.Array, block: Line, layout: Layout) -> Edges:
+def _parse(block: Line, layout: Layout) -> Edges:
+    """Most blocks are plain enough for Arrow's CSV reader. Any other goes line by line."""
+    if layout.delimiter != " " and not (layout.is_quoted and '"' in block.text):
+        with contextlib.suppress(pa.ArrowInvalid, UserError):
+            return _edges(block, layout, *_plain_columns(block, layout))
+    return _edges(block, layout, *_any_columns(block, layout))
+
+
+def _plain_columns(block: Line, layout: Layout) -> tuple[Rows, list[pa.Array]]:
+    names, text = list(map(str, range(layout.cells))), block.text.encode()
+    table = pyarrow.csv.read_csv(
+        pa.py_buffer(text),
+        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(text) + 1),
+        pyarrow.csv.ParseOptions(delimiter=layout.delimiter, quote_char=False),
+        pyarrow.csv.ConvertOptions(
+            column_types=dict.fromkeys(names, pa.string()), check_utf8=False
+        ),
+    )
+    return np.arange(len(table)), [table[column].combine_chunks() for column in layout.columns]
+
+
+def _any_columns(block: Line, layout: Layout) -> tuple[Rows, list[pa.Array]]:
+    lines = pc.split_pattern(pa.array([block.text]), "\n").flatten()
     lines = pc.ascii_rtrim(lines, layout.delimiter + " \t")
-    rows = np.flatnonzero(pc.binary_length(lines))
-
-    def refuse(faulty: Bool[np.ndarray, " rows"] | pa.Array, remedy: str) -> None:
-        if len(found := np.flatnonzero(faulty)):
-            row = int(rows[found[0]])
-            text = lines[row].as_py()
-            raise UserError(f"{block.path}:{block.number + row}: {text!r:.60} is no edge; {remedy}")
-
-    split = _split(lines, layout)
-    cells, offsets = split.values, split.offsets.to_numpy()
+    rows, split = np.flatnonzero(pc.binary_length(lines)), _split(lines, layout)
+    offsets = split.offsets.to_numpy()
     counts = np.diff(offsets)[rows]
     wrong = (counts <= max(layout.columns)) | (counts > layout.cells)
-    refuse(wrong, f"give it {layout.cells} cells like the first row")
-    causes, effects, *rest = (cells.take(offsets[rows] + column) for column in layout.columns)
+    _refuse(block, rows, wrong, f"give it {layout.cells} cells like the first row")
+    return rows, [split.values.take(offsets[rows] + column) for column in layout.columns]
 
+
+def _refuse(block: Line, rows: Rows, faulty: Bool[np.ndarray, " rows"], remedy: str) -> None:
+    if faulty.any():
+        row = int(rows[faulty.argmax()])
+        text = block.text.split("\n")[row].rstrip()
+        raise UserError(f"{block.path}:{block.number + row}: {text!r:.60} is no edge; {remedy}")
+
+
+def _edges(block: Line, layout: Layout, rows: Rows, columns: list[pa.Array]) -> Edges:
+    def refuse(faulty: Bool[np.ndarray, " rows"], remedy: str) -> None:
+        _refuse(block, rows, faulty, remedy)
+
+    causes, effects, *rest = columns
     weights = _numbers(rest[0]) if rest else np.ones(len(rows))
     refuse(~((weights >= 0) & (weights < 1e100)), "write its count as a number such as 3 or 0.5")
 

@@ -71,13 +71,16 @@ class Snapshots(NamedTuple):
         return found
 
 
-def loss(
+def gradients(
     centres: Float[Array, "groups centres width"],
     contexts: Float[Array, "groups contexts width"],
     pairs: Float[Array | np.ndarray, "groups centres contexts"],
-) -> Float[Array, ""]:
+) -> tuple[Float[Array, "groups centres width"], Float[Array, "groups contexts width"]]:
+    """Of -log sigmoid(score) for each true pair and -log sigmoid(-score) for each negative."""
     scores = jnp.einsum("gnw,gmw->gnm", centres, contexts)
-    return -(jnp.abs(pairs) * jax.nn.log_sigmoid(jnp.sign(pairs) * scores)).sum()
+    slopes = jnp.abs(pairs) * jax.nn.sigmoid(scores) - jnp.maximum(pairs, 0)
+    # Transposed beforehand, or XLA would take a slower kernel.
+    return slopes @ contexts, jax.lax.optimization_barrier(slopes.mT) @ centres
 
 
 @jax.jit(donate_argnums=0)
@@ -90,13 +93,14 @@ def descend(
         state: tuple[Table, Array], work: tuple[Groups, Array]
     ) -> tuple[tuple[Table, Array], Array]:
         (table, tally), (groups, rate) = state, work
-        rows = jnp.concatenate([groups.centres, groups.contexts], axis=1)
-        split = groups.centres.shape[1]
-        gradient = jax.grad(lambda v: loss(v[:, :split], v[:, split:], groups.pairs))(table[rows])
-        pairs = jnp.abs(groups.pairs)
+        sides, pairs = (groups.centres, groups.contexts), jnp.abs(groups.pairs)
+        rows = jnp.concatenate(sides, axis=1)
         tally = tally.at[rows].add(jnp.concatenate([pairs.sum(2), pairs.sum(1)], axis=1))
         totals = tally[rows]
-        change = -rate * (MOST_PAIRS / totals.clip(MOST_PAIRS))[..., None] * gradient
+        scales = jnp.split(-rate * MOST_PAIRS / totals.clip(MOST_PAIRS), [sides[0].shape[1]], 1)
+        slopes = gradients(table[sides[0]], table[sides[1]], groups.pairs)
+        changes = [scale[..., None] * slope for scale, slope in zip(scales, slopes, strict=True)]
+        change = jnp.concatenate(changes, axis=1)
         # Zeroing by way of `totals` orders the write after the read, so XLA copies nothing.
         state = table.at[rows].add(change), tally.at[rows].set(totals.clip(0, 0))
         return state, ~jnp.isfinite(change.sum())

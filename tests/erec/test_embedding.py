@@ -62,10 +62,10 @@ def test_a_step_is_the_sum_of_its_pairs_updates():
 
 
 @pytest.mark.parametrize("product", [1e4, -1e4])
-def test_huge_products_give_a_finite_loss_and_gradient(product):
+def test_huge_products_give_a_finite_gradient(product):
     centre, contexts = np.full((1, 1, 1), 100.0), np.full((1, 2, 1), product / 100)
-    loss, gradient = jax.value_and_grad(skipgram.loss)(centre, contexts, np.array([[[1.0, -1.0]]]))
-    assert (float(loss), abs(gradient.item())) == pytest.approx((1e4, 100))
+    gradients = skipgram.gradients(centre, contexts, np.array([[[1.0, -1.0]]]))
+    assert [abs(side).sum() for side in gradients] == pytest.approx([100, 100])
 
 
 def test_a_run_that_diverges_names_the_step():
