@@ -1,5 +1,6 @@
 """Timing this project beside a peer in one process, turn by turn."""
 
+import resource
 import statistics
 import sys
 import time
@@ -8,6 +9,8 @@ from typing import Any, NamedTuple
 
 # Does one round of the work, on the inputs of that round, and returns when it is complete.
 Runner = Callable[[int], Any]
+# A short round, on inputs of its own, in which to compile and to try the peer's settings.
+TRIAL = 0
 
 
 class Contest(NamedTuple):
@@ -16,10 +19,14 @@ class Contest(NamedTuple):
     work: float
     target: float
     ours: Runner
-    # The peer under each setting worth trying; the fastest competes.
-    peers: Mapping[str, Runner]
-    # Says how far the two sides' outputs of one round agree.
+    # The peer under each setting worth trying, made on request; the fastest competes.
+    peers: Callable[[], Mapping[str, Runner]]
+    # Says how far the two sides' outputs of the first round agree.
     compare: Callable[[Any, Any], str]
+    # The FLOPs of a round's products with weights, for real tokens alone, where they are known.
+    flops: Callable[[int], float] | None = None
+    # Caps the rounds of long work.
+    most_rounds: int = sys.maxsize
 
 
 def timed(label: str, runner: Runner, number: int) -> tuple[float, Any]:
@@ -30,26 +37,28 @@ def timed(label: str, runner: Runner, number: int) -> tuple[float, Any]:
     return seconds, output
 
 
-def measure(name: str, contest: Contest, rounds: int) -> dict[str, Any]:
-    print(name, file=sys.stderr)
-    first, our_output = timed("ours, compiling", contest.ours, 0)
-    _, peer_output = timed("peer, warming up", next(iter(contest.peers.values())), 0)
-    trials = {setting: timed(setting, peer, 0)[0] for setting, peer in contest.peers.items()}
-    best = min(trials, key=trials.__getitem__)
-    turns = [
-        (timed("ours", contest.ours, number)[0], timed(best, contest.peers[best], number)[0])
-        for number in range(1, rounds + 1)
-    ]
-    ours, peer = (contest.work / statistics.mean(side) for side in zip(*turns, strict=True))
+def measure(contest: Contest, rounds: int, limit: Callable[[], float]) -> dict[str, Any]:
+    """`limit` measures the machine's FLOP/s on one large matrix product."""
+    first = timed("ours, compiling", contest.ours, TRIAL)[0]
+    # Before the peer takes any.
+    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    peers = contest.peers()
+    timed("peer, warming up", next(iter(peers.values())), TRIAL)
+    best = min(peers, key=lambda setting: timed(setting, peers[setting], TRIAL)[0])
+    numbers = range(1, min(rounds, contest.most_rounds) + 1)
+    turns = [(timed("ours", contest.ours, n), timed(best, peers[best], n)) for n in numbers]
+    ours, peer = (statistics.mean(turn[side][0] for turn in turns) for side in range(2))
+    flops = statistics.mean(map(contest.flops, numbers)) if contest.flops else None
     return {
-        "name": name,
-        "ours": ours,
-        "peer": peer,
-        "ratio": ours / peer,
+        "ours": contest.work / ours,
+        "peer": contest.work / peer,
+        "ratio": peer / ours,
         "target": contest.target,
         "unit": contest.unit,
-        "ratio_by_round": [theirs / mine for mine, theirs in turns],
-        "peer_setting": best,
+        "ratio_by_round": [theirs[0] / mine[0] for mine, theirs in turns],
+        "share_of_limit": flops and flops / ours / limit(),
         "first_call_seconds": first,
-        "agreement": contest.compare(our_output, peer_output),
+        "peak_gigabytes": memory / 1e9,
+        "peer_setting": best,
+        "agreement": contest.compare(turns[0][0][1], turns[0][1][1]),
     }

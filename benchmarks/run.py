@@ -1,47 +1,80 @@
 """Times this project beside its peers. docs/performance.md gives the method."""
 
 import argparse
+import importlib
 import json
-import os
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
+from typing import Any
 
-from coins_jax.core import configs, runtime
+from coins_jax.core import cli, runtime
 
-NAMES = ("beam", "train_coins")
+# The module of each row, which has a function of the row's name.
+ROWS = {
+    "beam": "decoding",
+    "recursion": "decoding",
+    "recursion_one": "decoding",
+    "train_coins": "train_coins",
+    "train_erec": "encoder",
+    "predict_erec": "encoder",
+    "deepwalk": "graphs",
+    "read_graph": "graphs",
+}
+COLUMNS = {
+    "Name": "`{name}`",
+    "Ours": "{ours:.3g} {unit}",
+    "Peer": "{peer:.3g}",
+    "Ratio": "{ratio:.2f}",
+    "Target": "{target}",
+    "Of the limit": "{share}",
+    "First call": "{first_call_seconds:.0f} s",
+    "Memory": "{peak_gigabytes:.1f} GB",
+    "Peer's setting": "{peer_setting}",
+    "Agreement": "{agreement}",
+}
+
+
+def measure_here(args: argparse.Namespace) -> dict[str, Any]:
+    # Before either side starts its threads, so that both get the allocator's settings.
+    runtime.configure()
+    import contest
+    from inputs import Inputs
+
+    with tempfile.TemporaryDirectory() as scratch:
+        inputs = Inputs(Path(scratch), args.model)
+        found = getattr(importlib.import_module(ROWS[args.only]), args.only)(inputs)
+        dtype = runtime.resolve_dtype("auto")
+        row = contest.measure(found, args.rounds, lambda: runtime.matmul_speed(dtype))
+    return {"name": args.only, **row, "dtype": dtype, "real_inputs": bool(inputs.data)}
+
+
+def measure_apart(name: str) -> dict[str, Any]:
+    """In a process of its own, so that no row inherits another's memory."""
+    print(name, file=sys.stderr)
+    command = [sys.executable, *sys.argv, f"--only={name}", "--json"]
+    return json.loads(subprocess.check_output(command))[0]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=NAMES)
+    parser = cli.Parser(description=__doc__)
+    parser.add_argument("--only", choices=ROWS)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--model", type=cli.path, default="runs/coins", help="trained COINS, for the recursion"
+    )
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
-    if "COINS_JAX_DATA" not in os.environ:
-        parser.error("set COINS_JAX_DATA to the folder of real data; see docs/data.md")
-
-    # Before either side starts its threads, so that both get the allocator's settings.
-    runtime.configure()
-    import coins
-    from contest import measure
-
-    from coins_jax.settings import Settings
-
-    defaults = configs.read_config("coins", Path(__file__).parents[1] / "configs")
-    bench = coins.Workbench(configs.build(Settings, defaults), Path(os.environ["COINS_JAX_DATA"]))
-    names = [args.only] if args.only else NAMES
-    rows = [measure(name, getattr(coins, name)(bench), args.rounds) for name in names]
+    rows = [measure_here(args)] if args.only else list(map(measure_apart, ROWS))
     if args.json:
         print(json.dumps(rows, indent=2))
         return
+    print("|", " | ".join(COLUMNS), "|\n" + "|---" * len(COLUMNS) + "|")
     for row in rows:
-        print(
-            "{name:<12} ours {ours:.3f}, peer {peer:.3f} {unit}: {ratio:.2f}x (target {target}x)\n"
-            "{0:<12} by round: {1}; our first call took {first_call_seconds:.0f} s\n"
-            "{0:<12} peer: {peer_setting}; {agreement}".format(
-                "", ", ".join(f"{ratio:.2f}" for ratio in row["ratio_by_round"]), **row
-            )
-        )
+        share = f"{row['share_of_limit']:.0%}" if row["share_of_limit"] else ""
+        print("|", " | ".join(COLUMNS.values()).format(**row, share=share), "|")
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(cli.exit_status(main))

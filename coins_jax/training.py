@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Key, PyTree
 from coins_jax import gpt2, packing
 from coins_jax.core import optimizers, trainer
 from coins_jax.core.batching import batch_indices
+from coins_jax.core.work import Work
 from coins_jax.gpt2 import GPT2Config
 from coins_jax.layouts import Markers
 from coins_jax.packing import Example, Rows, Shape
@@ -107,4 +108,6 @@ def language_task(
         dev=dev_losses,
         dev_every=steps_per_epoch,
         seed=seed,
+        work=lambda rows: Work(int((rows.example > 0).sum()), int((rows.weights > 0).sum())),
+        dtype=config.dtype,
     )

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int, Key, PyTree
 
 from coins_jax.core import trainer
 from coins_jax.core.layers import MASKED, Dropout, Linear
+from coins_jax.core.work import Work
 from erec_jax import packing
 from erec_jax.bert import BertConfig, Encoder, Table
 from erec_jax.packing import Inputs, Packed, Shape
@@ -38,6 +39,10 @@ class Rows(NamedTuple):
     question: Int[Array | np.ndarray, "rows sequences"]
     # A question's weight stands at its right alternative.
     weights: Float[Array | np.ndarray, "rows sequences"]
+
+    @property
+    def work(self) -> Work:
+        return Work(int(np.count_nonzero(self.inputs.sequence)))
 
 
 def pack(

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int, Key, PyTree
 from coins_jax.core import trainer
 from coins_jax.core.batching import round_up
 from coins_jax.core.layers import MASKED, Dropout, Linear, contract, layer_norm
+from coins_jax.core.work import Work
 from erec_jax import packing
 from erec_jax.bert import BertConfig, Encoder, Table, gelu
 from erec_jax.corruption import Corrupted, corrupt, masked_count
@@ -78,6 +79,11 @@ class Rows(NamedTuple):
     events: Targets
     # Rows of the event table. Every row has the whole batch's, however the batch is split up.
     candidates: Int[Array | np.ndarray, "rows candidates"]
+
+    @property
+    def work(self) -> Work:
+        tokens, targets = self.inputs.sequence, self.masked_words.weights
+        return Work(int(np.count_nonzero(tokens)), int(np.count_nonzero(targets)))
 
 
 def pack(batch: Sequence[Corrupted], candidates: Ids, shape: Shape, most_candidates: int) -> Rows:

@@ -145,6 +145,8 @@ def make_task(
         dev=dev_error,
         dev_every=dev_every or steps_per_epoch,
         seed=seed,
+        work=lambda rows: rows.work,
+        dtype=architecture.config.dtype,
         measure="error",
         constants=(table,),
         cpu_rows=cpu_rows,

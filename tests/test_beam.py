@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from references import plain_beam_search
 
-from coins_jax.beam import beam_search
+from coins_jax.beam import _top_k, beam_search
 from coins_jax.layouts import PAD, unpad
 
 VOCAB, END, ROWS = 4, 0, 5
@@ -100,3 +100,11 @@ def test_inactive_rows_get_nothing_and_change_nothing():
     np.testing.assert_array_equal(some.tokens[active], every.tokens[active])
     assert (some.tokens[~active] == PAD).all()
     assert (some.scores[~active] == -np.inf).all()
+
+
+@given(st.integers(0, 1000), st.sampled_from([3, 50, 10**6]))
+def test_ranking_by_blocks_is_top_k_ties_included(seed, distinct):
+    values = np.random.default_rng(seed).integers(distinct, size=(3, 20 * 128)).astype(np.float32)
+    np.testing.assert_array_equal(
+        jax.jit(_top_k, static_argnums=1)(values, 10), jax.lax.top_k(values, 10)
+    )

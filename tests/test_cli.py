@@ -76,6 +76,8 @@ def test_the_run_says_what_it_used_and_shows_what_it_made(first_run):
     assert results["data"]["bundled_sample"]
     assert list(results["stages"]) == ["annotator", "silver", "joint", "generation", "metrics"]
     assert results["stages"]["annotator"]["dev_loss"] < np.log(1000) - 2
+    (log,) = workdir.glob("annotator/logs/*")
+    assert b"speed/flop_utilisation" in log.read_bytes()
     assert read(workdir / "config.json")["format_version"] == 1
 
 

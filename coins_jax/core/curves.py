@@ -25,10 +25,13 @@ def diverged(folder: Path, what: str, step: int) -> UserError:
 
 
 class Curves:
-    def __init__(self, folder: Path, done: int, steps: int):
+    def __init__(self, folder: Path, done: int, steps: int, flops_limit: float):
+        self.flops_limit = flops_limit
+        # When the last step ended, unless other work has come since.
+        self.read_at: float | None = None
         self.folder, self.logs = folder, folder / "logs"
         self.bar = progress(folder.name, steps, "step", done=done)
-        self.unread: list[tuple[int, Mapping[str, Any]]] = []
+        self.unread: list[tuple[int, Mapping[str, Any], int, float]] = []
         # TensorBoard drops what an interrupted run logged from this step on.
         self.events = [Event(step=done + 1, session_log=SessionLog(status=SessionLog.START))]
         # Not SummaryWriter: a full disk would kill its thread and leave the run waiting for it.
@@ -44,30 +47,41 @@ class Curves:
             with files.naming(self.logs):
                 self.writer.close()
 
+    def _note(self, tag: str, step: int, value: float) -> None:
+        self.events.append(Event(wall_time=time.time(), step=step, summary=scalar(tag, value)))
+
     def add(self, split: str, measure: str, step: int, values: Mapping[str, Any]) -> float:
         """Logs each model's value, and returns their sum."""
         for name, value in values.items():
-            summary = scalar(f"{split}/{name}_{measure}", float(value))
-            self.events.append(Event(wall_time=time.time(), step=step, summary=summary))
+            self._note(f"{split}/{name}_{measure}", step, float(value))
         if not math.isfinite(total := sum(map(float, values.values()))):
             raise diverged(self.folder, f"the {split} {measure} is {total}", step)
         return total
 
-    def add_step(self, step: int, losses: Mapping[str, Any]) -> None:
+    def add_step(self, step: int, losses: Mapping[str, Any], tokens: int, flops: float) -> None:
         """Losses are read a step late, so that the device has work while the host waits."""
         self._read()
-        self.unread.append((step, losses))
+        self.unread.append((step, losses, tokens, flops))
         if time.monotonic() - self.flushed_at > FLUSH_SECONDS:
             self._write()
 
     def flush(self) -> None:
         self._read()
         self._write()
+        self.read_at = None
 
     def _read(self) -> None:
         while self.unread:
-            loss = self.add("train", "loss", *self.unread.pop())
-            self.bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
+            step, losses, tokens, flops = self.unread.pop()
+            shown = f"loss {self.add('train', 'loss', step, losses):.3f}"
+            since, self.read_at = self.read_at, time.perf_counter()
+            if since:
+                seconds = self.read_at - since
+                rate, share = tokens / seconds, flops / seconds / self.flops_limit
+                self._note("speed/tokens_per_second", step, rate)
+                self._note("speed/flop_utilisation", step, share)
+                shown += f", {rate:,.0f} tokens/s, utilisation {share:.0%}"
+            self.bar.set_postfix_str(shown, refresh=False)
             self.bar.update()
 
     def _write(self) -> None:

@@ -1,6 +1,7 @@
 """The machine a command runs on: compile cache, allocator, default precision and speed."""
 
 import ctypes
+import functools
 import logging
 import os
 import platform
@@ -51,6 +52,7 @@ def resolve_dtype(dtype: Dtype) -> str:
     return "bfloat16" if cpu.exists() and "avx512_bf16" in cpu.read_text() else "float32"
 
 
+@functools.cache
 def matmul_speed(dtype: str) -> float:
     """The FLOP/s of one device on a large matrix product."""
     size = 1024 if jax.default_backend() == "cpu" else 4096

@@ -35,6 +35,8 @@ from coins_jax.core.mesh import (
     row_sharding,
     state_shardings,
 )
+from coins_jax.core.runtime import matmul_speed
+from coins_jax.core.work import Work
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +59,9 @@ class Task:
     dev: Callable[[dict[str, PyTree], "Hardware"], Mapping[str, float]]
     dev_every: int
     seed: int
+    # For the log of speed: what one model's rows are worth, and the type of their products.
+    work: Callable[[PyTree], Work]
+    dtype: str
     measure: str = "loss"
     # Arrays that the loss reads and that are not trained.
     constants: tuple[PyTree, ...] = ()
@@ -167,6 +172,7 @@ class Trainer:
             )
             for name in shapes
         }
+        self._batch = functools.lru_cache(maxsize=1)(lambda step: self.task.batch(step))
         outputs = self.shardings, replicated(hardware.mesh)
         self.step = jax.jit(self._step, donate_argnums=0, out_shardings=outputs)
 
@@ -204,10 +210,16 @@ class Trainer:
         params = place(params, self.shardings.params)
         return jax.jit(self._initial_state, donate_argnums=0, out_shardings=self.shardings)(params)
 
+    def work(self, step: int) -> tuple[int, float]:
+        """A step's real tokens and their FLOPs."""
+        works = {name: self.task.work(rows) for name, rows in self._batch(step).items()}
+        flops = sum(work.training_flops(self.shapes.params[name]) for name, work in works.items())
+        return sum(work.tokens for work in works.values()), flops
+
     def passes(self, step: int) -> dict[str, Passes]:
         return {
             name: _into_passes(rows, self.per_pass[name], self.task.max_rows)
-            for name, rows in self.task.batch(step).items()
+            for name, rows in self._batch(step).items()
         }
 
     def advance(self, state: State, step: int) -> tuple[State, dict[str, Float[Array, ""]]]:
@@ -243,11 +255,12 @@ class Trainer:
         done, saved_at = int(state.step), time.monotonic()
 
         def take_stock(step: int, losses: Mapping[str, Array]) -> tuple[bool, bool]:
-            curves.add_step(step, losses)
+            curves.add_step(step, losses, *self.work(step - 1))
             minutes = (time.monotonic() - saved_at) / 60
             return hosts.must_stop(), minutes >= self.hardware.checkpoint_minutes
 
-        with Curves(folder, done, task.steps) as curves:
+        limit = matmul_speed(task.dtype) * self.hardware.mesh.size
+        with Curves(folder, done, task.steps, limit) as curves:
             for step in range(done + 1, task.steps + 1):
                 state, losses = self.advance(state, step - 1)
                 stopping, overdue = hosts.anywhere(functools.partial(take_stock, step, losses))

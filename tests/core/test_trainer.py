@@ -230,3 +230,12 @@ def test_a_non_finite_update_after_a_finite_loss_is_never_saved(interrupted, tmp
 def test_an_impossible_mesh_is_told_what_would_fit():
     with pytest.raises(UserError, match=r"4 device.*such as \(1, 4, 1\), \(2, 2, 1\)"):
         make_mesh(MeshShape(-1, 3))
+
+
+def test_a_steps_work_is_its_real_tokens(interrupted):
+    trainer = interrupted[0]
+    pairs = [item["model"][0][0] for item in ITEMS]
+    tokens, flops = np.sum([trainer.work(step) for step in range(3)], axis=0)
+    assert tokens == sum(len(prompt) + len(target) - 1 for prompt, target in pairs)
+    targets = sum(len(target) for _, target in pairs)
+    assert flops == 6 * (tokens * 2 * 12 * 32**2 + targets * CONFIG.table_rows * 32)

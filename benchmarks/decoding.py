@@ -1,0 +1,158 @@
+"""Beam search and the whole recursion, beside the same work on the peer's search."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import peers
+import searches
+from contest import TRIAL, Contest, Runner
+from inputs import DEVICE, Inputs
+from searches import Search
+from tqdm import tqdm
+
+from coins_jax import gpt2, layouts, rules
+from coins_jax.core.batching import map_in_batches
+from coins_jax.core.work import Work
+from coins_jax.data.records import Story
+from coins_jax.layouts import PAD, unpad
+from coins_jax.methods.coins import Coins
+from coins_jax.recursion import write
+from coins_jax.run import Run
+from coins_jax.sequences import Sequencer, View
+
+PROMPTS, NEW_TOKENS, STORIES = 32, 24, 64
+
+
+def beam(inputs: Inputs) -> Contest:
+    run, params = inputs.gpt2()
+    sequencer, width = run.sequencer, run.settings.limits.beam
+    # With a token that GPT-2 never writes as the end, every sequence runs to the limit.
+    marks = dataclasses.replace(sequencer.marks, end=sequencer.marks.eos)
+    banned = [token for token in marks.added if token != marks.end]
+    model = gpt2.for_decoding(run.config, params)
+
+    def prompts(number: int) -> list[np.ndarray]:
+        views = [sequencer.view(s, s.missing) for s in inputs.stories[number * PROMPTS :][:PROMPTS]]
+        return sorted((sequencer.rule_prompt(view, 1, 0) for view in views), key=len)
+
+    def search(number: int, limit: int) -> list[list[int]]:
+        batch = layouts.stack(prompts(number), (PROMPTS, 128))
+        return write(model, batch, marks, limit=limit, beam=width, rules=False).tolist()
+
+    def peer(search: Search, number: int) -> list[list[int]]:
+        return [
+            row.tolist() for row in search(prompts(number), width, NEW_TOKENS, marks.end, banned)
+        ]
+
+    def compare(mine: list[list[int]], theirs: list[list[int]]) -> str:
+        # Our last new token is the end and the peer's is free, which can favour another beam.
+        same = sum(a[:12] == b[:12] for a, b in zip(mine, theirs, strict=True))
+        return f"{same} of {PROMPTS} outputs start with the same 12 tokens"
+
+    def flops(number: int) -> float:
+        generated = PROMPTS * NEW_TOKENS * width
+        tokens = sum(map(len, prompts(number))) - PROMPTS + generated
+        return Work(tokens, generated).forward_flops(params)
+
+    def settings() -> Mapping[str, Runner]:
+        found = searches.settings(peers.torch_gpt2(run.config, params), inputs.scratch)
+        return {name: functools.partial(peer, each) for name, each in found.items()}
+
+    ours = functools.partial(search, limit=NEW_TOKENS - 1)
+    return Contest("prompts/s", PROMPTS, 3, ours, settings, compare, flops)
+
+
+def _peer_loop(
+    sequencer: Sequencer, rule_search: Search, sentence_search: Search, stories: Sequence[Story]
+) -> list[list[str]]:
+    """The recursion on the host, each step for all stories at once."""
+    marks, limits = sequencer.marks, sequencer.limits
+    views = [sequencer.view(story.without_gold(), story.missing) for story in stories]
+    views = [
+        View(np.pad(s, [(0, 0), (0, limits.sentence)], constant_values=PAD), m) for s, m in views
+    ]
+    not_in_rules = [token for token in marks.added if token != marks.rule]
+    while live := [view for view in views if view.missing.any()]:
+        prompts = [
+            sequencer.rule_prompt(v, *request) for v in live for request in rules.requests(v)
+        ]
+        sets = iter(
+            layouts.whole_rules(tokens, limits.rules, marks)
+            if len(tokens) == limits.rules
+            else tokens
+            for tokens in rule_search(prompts, limits.beam, limits.rules, marks.end, not_in_rules)
+        )
+        prompts = [
+            unpad(
+                layouts.sentence_prompt(
+                    sequencer.context(v), [next(sets), next(sets)], np.ones(2, bool), marks
+                )
+            )
+            for v in live
+        ]
+        written = sentence_search(prompts, limits.beam, limits.sentence, marks.end, marks.added)
+        for (slots, missing), tokens in zip(live, written, strict=True):
+            slots[missing.argmax(), : len(tokens)], missing[missing.argmax()] = tokens, False
+    return [
+        [sequencer.vocabulary.decode(view.slots[slot]) for slot in story.missing]
+        for view, story in zip(views, stories, strict=True)
+    ]
+
+
+def _recursion(inputs: Inputs, count: int, target: float) -> Contest:
+    if inputs.data:
+        method = Coins(run := Run.open(inputs.trained))
+        params = functools.partial(run.params, method.stage)
+    else:
+        run, random = inputs.gpt2()
+        method, params = Coins(run), lambda name: random
+        method.models = (gpt2.for_decoding(run.config, random),) * 2
+
+    def stories(number: int) -> list[Story]:
+        return inputs.stories[number * count :][:count]
+
+    def ours(number: int) -> list[list[str]]:
+        if number == TRIAL and count > 1:
+            # One story in a batch of the real shape compiles the real program.
+            return method.complete(stories(number)[:1], min(run.batch_size, count))
+        options = {"size": method.size, "batch_size": run.batch_size, "bar": tqdm(disable=True)}
+        completions = map_in_batches(method.complete, stories(number), **options)
+        return [completion["generated"] for completion in completions]
+
+    def peer(rule_search: Search, sentence_search: Search, number: int) -> list[list[str]]:
+        return _peer_loop(run.sequencer, rule_search, sentence_search, stories(number))
+
+    def settings() -> Mapping[str, Runner]:
+        rule, sentence = (
+            searches.settings(peers.torch_gpt2(run.config, params(name)), inputs.scratch)
+            for name in method.model_names
+        )
+
+        def runner(name: str, number: int) -> list[list[str]]:
+            if number == TRIAL and count > 1:
+                # Rules take nearly all the time, and their first steps tell the settings apart.
+                views = [run.sequencer.view(story, story.missing) for story in stories(number)[:32]]
+                prompts = [run.sequencer.rule_prompt(view, 1, 0) for view in views]
+                return rule[name](
+                    prompts, run.settings.limits.beam, 16, run.sequencer.marks.end, []
+                )
+            return peer(rule[name], sentence[name], number)
+
+        return {name: functools.partial(runner, name) for name in rule}
+
+    def compare(mine: list[list[str]], theirs: list[list[str]]) -> str:
+        return f"{sum(map(list.__eq__, mine, theirs))} of {count} stories are the same"
+
+    return Contest(
+        "stories/s", count, target, ours, settings, compare, most_rounds=1 if count > 1 else 100
+    )
+
+
+def recursion(inputs: Inputs) -> Contest:
+    return _recursion(inputs, STORIES, 5 if DEVICE == "cuda" else 3)
+
+
+def recursion_one(inputs: Inputs) -> Contest:
+    return _recursion(inputs, 1, 1.5)

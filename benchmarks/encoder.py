@@ -1,0 +1,210 @@
+"""EREC's training and answers, beside plain BERT with the same heads in Hugging Face PyTorch."""
+
+import copy
+import dataclasses
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import peers
+import torch
+import transformers
+from contest import TRIAL, Contest, Runner
+from etils import epath
+from inputs import DEVICE, Inputs, at_least, defaults
+
+from coins_jax.core import configs
+from coins_jax.core.batching import batch_indices, windows
+from coins_jax.core.trainer import Hardware
+from coins_jax.core.work import Work
+from erec_jax import evaluation, pretrained
+from erec_jax.bert import BertConfig
+from erec_jax.choice import Chooser
+from erec_jax.corpus_stages import Corpus
+from erec_jax.corruption import corrupt
+from erec_jax.data.questions import read_questions
+from erec_jax.data.splits import SAMPLE, build_splits
+from erec_jax.model_stages import ModelStages
+from erec_jax.origin import find_origin
+from erec_jax.run import Kind, Run
+from erec_jax.sequences import Joined
+from erec_jax.settings import Settings
+from erec_jax.training import MODEL, Architecture
+
+QUESTIONS = 500
+
+
+def _stages(inputs: Inputs) -> tuple[ModelStages, Corpus]:
+    """The default run on COPA and e-CARE. Its event vectors are zero, which takes no less work."""
+    values = defaults("erec") | {
+        "data.train": inputs.path("copa/copa-dev.xml", SAMPLE / "copa_train.csv"),
+        "data.pairs": inputs.path("ecare/train.jsonl", SAMPLE / "pairs.csv"),
+        "data.max_pairs": 2000,
+    }
+    settings = configs.build(Settings, values | ({} if inputs.data else {"model": "random"}))
+    workdir, splits = epath.Path(inputs.scratch), build_splits(settings)
+    corpus, origin = Corpus(settings, workdir, splits), find_origin(settings, splits, None)
+    bert, kind = origin.bert if inputs.data else BertConfig(30_522), Kind.of(vars(settings))
+    run = Run(workdir, kind, bert, origin.vocabulary, Hardware.of(settings), corpus.stand_in)
+    return ModelStages(settings, run, splits, origin), corpus
+
+
+def _peer(inputs: Inputs, job: ModelStages, kind: Any) -> torch.nn.Module:
+    if inputs.data:
+        return kind.from_pretrained(job.settings.model).to(DEVICE)
+    return kind(transformers.BertConfig(**pretrained.published_config(job.run.bert))).to(DEVICE)
+
+
+def _encode(bert: torch.nn.Module, sequences: Sequence[Joined]) -> Any:
+    tokens = peers.padded([each.tokens for each in sequences])
+    segments = peers.padded([each.segments for each in sequences]).clamp(min=0)
+    return bert(tokens.clamp(min=0), attention_mask=(tokens >= 0).long(), token_type_ids=segments)
+
+
+def train_erec(inputs: Inputs) -> Contest:
+    """A round is one step of stage 2 and one of stage 3."""
+    job, corpus = _stages(inputs)
+    settings, sequencer = job.settings, job.run.sequencer
+    prepared = job.pretraining(corpus.pairs), job.fine_tuning()
+    states = [
+        each.trainer.start({MODEL: each.architecture.start_from(job.origin.params(), 0)})
+        for each in prepared
+    ]
+
+    def ours(number: int) -> float:
+        losses = [None, None]
+        for at, each in enumerate(prepared):
+            states[at], losses[at] = each.trainer.advance(states[at], number)
+        return [float(loss[MODEL]) for loss in losses]
+
+    texts = sequencer.texts(text for pair in corpus.pairs for text in pair)
+    pairs = [(texts[first], texts[second]) for first, second in corpus.pairs]
+    alternatives = sequencer.questions(job.splits.train).alternatives
+    questions = [(a, q.answer) for a, q in zip(alternatives, job.splits.train, strict=True)]
+
+    def batches(number: int) -> tuple[list[Any], list[Any]]:
+        """The examples of our steps, shortest first."""
+        stage = settings.pretraining
+        chosen = batch_indices(len(pairs), stage.batch_size, 0, number)
+        rng = np.random.default_rng([0, number, 1])
+        corrupted = corrupt(pairs, chosen, sequencer, stage.length, rng)[0]
+        asked = [
+            questions[at]
+            for at in batch_indices(len(questions), settings.copa.batch_size, 0, number)
+        ]
+        return (
+            sorted(corrupted, key=lambda each: len(each.sequence.tokens)),
+            sorted(asked, key=lambda each: max(len(pair.tokens) for pair in each[0])),
+        )
+
+    def settings_of_peer() -> Mapping[str, Runner]:
+        kinds = transformers.BertForPreTraining, transformers.BertForMultipleChoice
+        models = two, three = [_peer(inputs, job, kind).train() for kind in kinds]
+        bodies = [peers.compiled(model.bert) for model in models]
+        optimizers = [torch.optim.AdamW(model.parameters(), 1e-5, fused=True) for model in models]
+        summed = functools.partial(torch.nn.functional.cross_entropy, reduction="sum")
+
+        def stage_two(part: Sequence[Any], batch: Sequence[Any]) -> torch.Tensor:
+            output = _encode(bodies[0], [each.sequence for each in part])
+            rows = np.repeat(np.arange(len(part)), [len(each.masked_places) for each in part])
+            at_masks = output.last_hidden_state[rows, np.hstack([e.masked_places for e in part])]
+            words = peers.padded([np.hstack([each.masked_tokens for each in part])])[0]
+            swapped = peers.padded([np.array([each.is_swapped for each in part])])[0]
+            masked = sum(len(each.masked_places) for each in batch)
+            loss = summed(two.cls.predictions(at_masks), words) / masked
+            return loss + summed(two.cls.seq_relationship(output.pooler_output), swapped) / len(
+                batch
+            )
+
+        def stage_three(part: Sequence[Any], batch: Sequence[Any]) -> torch.Tensor:
+            ordered = [choices[answer ^ wrong] for choices, answer in part for wrong in (0, 1)]
+            pooled = _encode(bodies[1], ordered).pooler_output
+            right, wrong = three.classifier(three.dropout(pooled)).view(-1, 2).T
+            return (settings.copa.margin + wrong - right).relu().sum() / len(batch)
+
+        def peer(dtype: torch.dtype, parts: int, number: int) -> list[float]:
+            totals = [0, 0]
+            for at, (loss_of, batch) in enumerate(
+                zip((stage_two, stage_three), batches(number), strict=True)
+            ):
+                for part in windows(batch, -(-len(batch) // parts)):
+                    with peers.precision(dtype):
+                        loss = loss_of(part, batch)
+                    loss.backward()
+                    totals[at] += loss.detach()
+                torch.nn.utils.clip_grad_norm_(models[at].parameters(), 1, foreach=True)
+                optimizers[at].step()
+                optimizers[at].zero_grad()
+            return list(map(float, totals))
+
+        return {
+            f"{dtype}, a batch in {parts} part(s)": functools.partial(peer, dtype, parts)
+            for dtype, parts in itertools.product(peers.dtypes(), (1, 2, 4))
+        }
+
+    def flops(number: int) -> float:
+        works = (each.trainer.task.batch(number)[MODEL].work for each in prepared)
+        return sum(work.training_flops(_plain_bert(job.run)) for work in works)
+
+    def compare(mine: list[float], theirs: list[float]) -> str:
+        return f"stage 3's loss {mine[1]:.2f} against {theirs[1]:.2f}"
+
+    work = settings.pretraining.batch_size + settings.copa.batch_size
+    return Contest("examples/s", work, 2, ours, settings_of_peer, compare, flops)
+
+
+def _plain_bert(run: Run) -> Any:
+    """The shapes that count: those that the peer has too."""
+    return Architecture(Chooser, run.bert).shapes
+
+
+def predict_erec(inputs: Inputs) -> Contest:
+    job, _ = _stages(inputs)
+    run, path = job.run, inputs.path("copa/copa-test.xml", SAMPLE / "copa_test.csv")
+    params = Architecture(Chooser, run.config).start_from(job.origin.params(), 0)
+    vars(run)["params"] = params = jax.device_put(params)
+
+    def questions(number: int) -> list[Any]:
+        return at_least(
+            QUESTIONS // 5 if number == TRIAL else QUESTIONS, read_questions(path, "copa")
+        )
+
+    def ours(number: int) -> list[int]:
+        return [each["choice"] - 1 for each in evaluation.predict(run, questions(number))]
+
+    plain = dataclasses.replace(run.sequencer, vectors=None)
+
+    def pairs(number: int) -> list[Joined]:
+        return list(itertools.chain(*plain.questions(questions(number)).alternatives))
+
+    def settings() -> Mapping[str, Runner]:
+        exact = _peer(inputs, job, transformers.BertForMultipleChoice).eval()
+        exact.classifier.weight.data = torch.tensor(np.array(params["score"]["kernel"]).T).to(
+            DEVICE
+        )
+
+        @torch.inference_mode()
+        def peer(model: torch.nn.Module, size: int, number: int) -> list[int]:
+            found = pairs(number)
+            scores = np.zeros(len(found))
+            for batch in windows(np.argsort([len(each.tokens) for each in found]), size):
+                pooled = _encode(model.bert, [found[at] for at in batch]).pooler_output
+                scores[batch] = model.classifier(pooled)[:, 0].float().cpu().numpy()
+            return scores.reshape(-1, 2).argmax(1).tolist()
+
+        models = {dtype: copy.deepcopy(exact).to(dtype) for dtype in peers.dtypes()}
+        return {
+            f"{dtype}, batches of {size}": functools.partial(peer, model, size)
+            for (dtype, model), size in itertools.product(models.items(), (32, 64, 256))
+        }
+
+    def compare(mine: list[int], theirs: list[int]) -> str:
+        return f"{np.equal(mine, theirs).sum()} of {QUESTIONS} choices are the same"
+
+    def flops(number: int) -> float:
+        return Work(sum(len(each.tokens) for each in pairs(number))).forward_flops(_plain_bert(run))
+
+    return Contest("questions/s", QUESTIONS, 2, ours, settings, compare, flops)

@@ -1,0 +1,65 @@
+"""Real weights and text or, without COINS_JAX_DATA, seeded stand-ins of their shape."""
+
+import dataclasses
+import functools
+import itertools
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+from jaxtyping import PyTree
+
+from coins_jax import gpt2, pretrained
+from coins_jax.core import configs
+from coins_jax.data.records import Story
+from coins_jax.data.splits import SAMPLE
+from coins_jax.data.stories import read_stories, with_task_gap
+from coins_jax.gpt2 import GPT2Config
+from coins_jax.run import Run
+from coins_jax.settings import Settings
+from coins_jax.vocabulary import Vocabulary
+
+DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
+
+
+def defaults(system: str) -> dict[str, Any]:
+    return configs.read_config(system, Path(__file__).parents[1] / "configs")
+
+
+def at_least(count: int, items: Iterable[Any]) -> list[Any]:
+    """The bundled samples are too short, so they repeat."""
+    return list(itertools.islice(itertools.cycle(items), count))
+
+
+@dataclasses.dataclass
+class Inputs:
+    scratch: Path
+    # A trained COINS model.
+    trained: epath.Path
+
+    @property
+    def data(self) -> Path | None:
+        return Path(folder) if (folder := os.environ.get("COINS_JAX_DATA")) else None
+
+    def path(self, real: str, sample: Path) -> str:
+        return str(self.data / real if self.data else sample)
+
+    @functools.cached_property
+    def stories(self) -> list[Story]:
+        found = read_stories(self.path("nsc/test_MASK_baseline.txt", SAMPLE / "train.csv"))
+        return at_least(1024, (with_task_gap(story, "nsc") for story in found))
+
+    def gpt2(self) -> tuple[Run, PyTree]:
+        """A run with the default settings, and the parameters that it would start from."""
+        settings, workdir = configs.build(Settings, defaults("coins")), epath.Path(self.scratch)
+        if self.data:
+            found = pretrained.find(settings.model)
+            return Run(workdir, settings, found.config, found.vocabulary), found.params()
+        texts = [*(text for story in self.stories for text in story.sentences)]
+        vocabulary = Vocabulary.learn([*texts, (SAMPLE / "rules.csv").read_text()], 50_000)
+        run = Run(workdir, settings, GPT2Config(50_264), vocabulary)
+        return run, jax.tree.map(np.asarray, gpt2.random_params(run.config, 0))

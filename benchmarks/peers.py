@@ -1,0 +1,49 @@
+"""This project's parameters inside PyTorch's GPT-2, and what PyTorch's rows share."""
+
+import timeit
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+import torch
+import transformers
+from inputs import DEVICE
+from jaxtyping import PyTree
+
+from coins_jax import layouts, pretrained
+from coins_jax.gpt2 import GPT2Config
+
+
+def torch_gpt2(config: GPT2Config, params: PyTree) -> transformers.GPT2LMHeadModel:
+    model = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(**pretrained.published_config(config))
+    )
+    tensors = pretrained.to_tensors(jax.device_get(params), config)
+    model.transformer.load_state_dict(
+        {name.removeprefix("transformer."): torch.tensor(array) for name, array in tensors.items()}
+    )
+    return model.to(DEVICE)
+
+
+def dtypes() -> list[torch.dtype]:
+    """Emulated bfloat16 can be a hundred times slower than float32; it then sits out."""
+
+    def seconds(dtype: torch.dtype) -> float:
+        matrix = torch.ones(512, 512, dtype=dtype, device=DEVICE)
+        return min(timeit.repeat(lambda: (matrix @ matrix)[0, 0].item(), number=1))
+
+    is_usable = seconds(torch.bfloat16) < 2 * seconds(torch.float32)
+    return [torch.float32, torch.bfloat16][: 1 + is_usable]
+
+
+def precision(dtype: torch.dtype) -> torch.autocast:
+    return torch.autocast(DEVICE, torch.bfloat16, enabled=dtype == torch.bfloat16)
+
+
+def compiled(module: torch.nn.Module) -> torch.nn.Module:
+    return torch.compile(module, dynamic=True) if DEVICE == "cuda" else module
+
+
+def padded(sequences: Sequence[np.ndarray], side: str = "right") -> torch.Tensor:
+    tensors = [torch.tensor(sequence, dtype=torch.long) for sequence in sequences]
+    return torch.nn.utils.rnn.pad_sequence(tensors, True, layouts.PAD, side).to(DEVICE)
