@@ -25,6 +25,8 @@ class Contest(NamedTuple):
     compare: Callable[[Any, Any], str]
     # The FLOPs of a round's products with weights, for real tokens alone, where they are known.
     flops: Callable[[int], float] | None = None
+    # Training is compared on its first step, before the trials move the peer on.
+    trains: bool = False
     # Caps the rounds of long work.
     most_rounds: int = sys.maxsize
 
@@ -39,16 +41,17 @@ def timed(label: str, runner: Runner, number: int) -> tuple[float, Any]:
 
 def measure(contest: Contest, rounds: int, limit: Callable[[], float]) -> dict[str, Any]:
     """`limit` measures the machine's FLOP/s on one large matrix product."""
-    first = timed("ours, compiling", contest.ours, TRIAL)[0]
+    first = timed("ours, compiling", contest.ours, TRIAL)
     # Before the peer takes any.
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     peers = contest.peers()
-    timed("peer, warming up", next(iter(peers.values())), TRIAL)
+    warm_up = timed("peer, warming up", next(iter(peers.values())), TRIAL)
     best = min(peers, key=lambda setting: timed(setting, peers[setting], TRIAL)[0])
     numbers = range(1, min(rounds, contest.most_rounds) + 1)
     turns = [(timed("ours", contest.ours, n), timed(best, peers[best], n)) for n in numbers]
     ours, peer = (statistics.mean(turn[side][0] for turn in turns) for side in range(2))
     flops = statistics.mean(map(contest.flops, numbers)) if contest.flops else None
+    mine, theirs = (first, warm_up) if contest.trains else turns[0]
     return {
         "ours": contest.work / ours,
         "peer": contest.work / peer,
@@ -57,8 +60,8 @@ def measure(contest: Contest, rounds: int, limit: Callable[[], float]) -> dict[s
         "unit": contest.unit,
         "ratio_by_round": [theirs[0] / mine[0] for mine, theirs in turns],
         "share_of_limit": flops and flops / ours / limit(),
-        "first_call_seconds": first,
+        "first_call_seconds": first[0],
         "peak_gigabytes": memory / 1e9,
         "peer_setting": best,
-        "agreement": contest.compare(turns[0][0][1], turns[0][1][1]),
+        "agreement": contest.compare(mine[1], theirs[1]),
     }

@@ -74,7 +74,7 @@ def train_erec(inputs: Inputs) -> Contest:
         for each in prepared
     ]
 
-    def ours(number: int) -> float:
+    def ours(number: int) -> list[float]:
         losses = [None, None]
         for at, each in enumerate(prepared):
             states[at], losses[at] = each.trainer.advance(states[at], number)
@@ -150,10 +150,10 @@ def train_erec(inputs: Inputs) -> Contest:
         return sum(work.training_flops(_plain_bert(job.run)) for work in works)
 
     def compare(mine: list[float], theirs: list[float]) -> str:
-        return f"stage 3's loss {mine[1]:.2f} against {theirs[1]:.2f}"
+        return f"stage 3's first loss {mine[1]:.2f} against {theirs[1]:.2f}"
 
     work = settings.pretraining.batch_size + settings.copa.batch_size
-    return Contest("examples/s", work, 2, ours, settings_of_peer, compare, flops)
+    return Contest("examples/s", work, 2, ours, settings_of_peer, compare, flops, trains=True)
 
 
 def _plain_bert(run: Run) -> Any:

@@ -69,10 +69,17 @@ def train_coins(inputs: Inputs) -> Contest:
         }
 
     def compare(mine: float, theirs: float) -> str:
-        return f"loss {mine:.1f} against {theirs:.1f}, after the peer's trials have trained it"
+        return f"first loss {mine:.2f} against {theirs:.2f}, under other dropout masks"
 
     return Contest(
-        "stories/s", training.batch_size, 2, ours, settings, compare, lambda n: trainer.work(n)[1]
+        "stories/s",
+        training.batch_size,
+        2,
+        ours,
+        settings,
+        compare,
+        lambda n: trainer.work(n)[1],
+        trains=True,
     )
 
 

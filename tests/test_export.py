@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import bucket
 import jax
 import numpy as np
 import pytest
@@ -193,3 +194,30 @@ def test_only_plain_bert_goes_to_pytorch(erec, export, run, tmp_path):
     model = transformers.AutoModelForMultipleChoice.from_pretrained(folder)
     got = model(**{name: tensor[None] for name, tensor in inputs.items()}).logits[0].tolist()
     assert got == pytest.approx(want["scores"], abs=1e-3)
+
+
+@pytest.mark.slow
+def test_models_configs_inputs_and_outputs_may_be_in_a_bucket(coins, run, tmp_path):
+    def in_bucket(*flags):
+        (tmp_path / "main.py").write_text(
+            "import sys, coins_jax.cli; sys.exit(coins_jax.cli.main())"
+        )
+        with Process("tests/bucket.py", tmp_path / "main.py", *flags) as process:
+            return process.ends_with(0)
+
+    want, at = (
+        run("coins", "complete", f"--model={coins}", f"--input={tmp_path}/story.txt"),
+        "gs://bucket",
+    )
+    with bucket.serve() as server:
+        server.objects["story.txt"] = STORY.encode(), 1
+        server.objects["config.py"] = (ROOT / "configs/coins.py").read_bytes(), 1
+        for kind in ("orbax", "huggingface"):
+            in_bucket("export", f"--model={coins}", f"--format={kind}", f"--output={at}/{kind}")
+        in_bucket(
+            "complete", f"--model={at}/orbax", f"--input={at}/story.txt", f"--output={at}/out"
+        )
+        assert server.objects["out"][0].decode() == want
+        for name, start in (("model", "huggingface/rule"), ("init_from", "orbax")):
+            flags = f"--config.{name}={at}/{start}", f"--workdir={tmp_path / name}"
+            assert "bleu1" in in_bucket("train", f"--config={at}/config.py:tiny", *flags)

@@ -27,10 +27,10 @@ def batch_indices(count: int, batch_size: int, seed: int, step: int) -> Int[np.n
     return _epoch_order(count, seed, epoch)[batch * batch_size :][:batch_size]
 
 
-def bucket(size: int, smallest: int, factor: int = 2) -> int:
+def bucket(size: int, smallest: int) -> int:
     """`size` rounded up to one of few values, so that few programs are compiled."""
     while smallest < size:
-        smallest *= factor
+        smallest *= 2
     return smallest
 
 
@@ -67,7 +67,7 @@ def sorted_batches(
     items: Sequence[Item], size: Callable[[Item], Any], batch_size: int, done: Collection[int] = ()
 ) -> tuple[int, list[list[int]]]:
     """The rows to fill each batch up to, and batches of the indices not `done`, by size."""
-    rows = min(batch_size, bucket(len(items), 1, factor=4))
+    rows = min(batch_size, bucket(len(items), 4 if len(items) > 1 else 1))
     waiting = (index for index in range(len(items)) if index not in done)
     return rows, list(windows(sorted(waiting, key=lambda index: size(items[index])), rows))
 

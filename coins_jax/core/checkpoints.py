@@ -19,8 +19,10 @@ logger = logging.getLogger(__name__)
 
 
 def _handler() -> ocp.PyTreeCheckpointHandler:
-    # Weights barely compress.
-    return ocp.PyTreeCheckpointHandler(use_compression=False)
+    # Weights barely compress. Without limits, the whole state would be copied on its way.
+    return ocp.PyTreeCheckpointHandler(
+        use_compression=False, save_concurrent_gb=1, restore_concurrent_gb=1
+    )
 
 
 @dataclasses.dataclass(frozen=True)
