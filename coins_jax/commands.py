@@ -79,7 +79,8 @@ def _checked_prompts(method: Method, source: str) -> Iterator[tuple[Iterator[Sto
             spool.write(files.to_line([hidden.id, hidden.sentences, hidden.missing]))
             count += 1
         spool.seek(0)
-        yield (Story(name, *map(tuple, rest)) for name, *rest in map(json.loads, spool)), count
+        records = map(json.loads, spool)
+        yield (Story(name, tuple(texts), tuple(gaps)) for name, texts, gaps in records), count
 
 
 def complete(
