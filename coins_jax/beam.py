@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from coins_jax.core.layers import at_places
 from coins_jax.layouts import PAD
 
 # (rows, position, last tokens, per-beam state, cache) -> (log-probabilities, state, cache).
@@ -39,7 +40,7 @@ class _Beams(NamedTuple):
 
 
 def _select(tree: PyTree, beams: Int[Array, "rows chosen"]) -> Any:
-    return jax.tree.map(lambda leaf: jax.vmap(lambda row, at: row[at])(leaf, beams), tree)
+    return jax.tree.map(lambda leaf: at_places(leaf, beams), tree)
 
 
 def _top_k(

@@ -38,23 +38,26 @@ def _dispatch(args: argparse.Namespace) -> dict[str, Any] | None:
         return score_files(args.task, args.hypotheses, args.references)
 
     # Imported late, so that help and `score` start without JAX.
-    from coins_jax import commands, export, pipeline, selfcheck
-    from coins_jax.core import commands as shared
+    from coins_jax import commands
     from coins_jax.core import runtime
 
     runtime.configure()
-    if args.command == "train":
-        shared.train(args, pipeline.build, commands.show_results)
+    if args.command == "evaluate":
+        return commands.evaluate(args.model, args.input, args.dtype, args.batch_size)
+    if args.command == "complete":
+        commands.complete(args.model, args.input, args.output, args.dtype, args.batch_size)
+        return None
+
+    from coins_jax import export, pipeline, selfcheck
+    from coins_jax.core import commands as shared
+
+    if args.command == "export":
+        method = commands.open_method(args.model, args.dtype, args.batch_size)
+        export.write(method, args.format, args.output)
     elif args.command == "selfcheck":
         shared.check(args, pipeline.build, selfcheck.decoding)
     else:
-        options = {"dtype": args.dtype, "batch_size": args.batch_size}
-        if args.command == "evaluate":
-            return commands.evaluate(args.model, args.input, **options)
-        if args.command == "export":
-            export.write(commands.open_method(args.model, **options), args.format, args.output)
-        else:
-            commands.complete(args.model, args.input, args.output, **options)
+        shared.train(args, pipeline.build, commands.show_results)
     return None
 
 

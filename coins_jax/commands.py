@@ -84,7 +84,7 @@ def _checked_prompts(method: Method, source: str) -> Iterator[tuple[Iterator[Sto
 
 
 def complete(
-    model: Path, source: str, output: Path | None, *, dtype: str | None, batch_size: int
+    model: Path, source: str, output: Path | None, dtype: str | None, batch_size: int
 ) -> None:
     method = open_method(model, dtype, batch_size)
     batch_size, truncated = method.run.batch_size, 0
@@ -107,9 +107,7 @@ def complete(
         )
 
 
-def evaluate(
-    model: Path, source: str | None, *, dtype: str | None, batch_size: int
-) -> dict[str, Any]:
+def evaluate(model: Path, source: str | None, dtype: str | None, batch_size: int) -> dict[str, Any]:
     method = open_method(model, dtype, batch_size)
     run = method.run
     own = [] if source and not (model / TEST).exists() else read_stories(stages.test_set(model))

@@ -56,8 +56,7 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
         inputs["init_from" if earlier else "model"] = origin.hash()
         if settings.data.rules:
             inputs["data.rules"] = files.hash_files(data_files(settings.data.rules))
-        content = {f"content of {key}": digest for key, digest in inputs.items()}
-        return configs.identity(settings, INPUTS) | content
+        return configs.identity(settings, INPUTS, inputs)
 
     return Pipeline(
         stages=method.training_stages(corpus, origin.start) + _scoring_stages(method, corpus),

@@ -68,9 +68,9 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
     inputs = splits.report["inputs"] | (corpus.hashes() if corpus else {})
 
     def identity() -> dict[str, Any]:
-        content = {f"content of data.{name}": value for name, value in inputs.items()}
-        content[f"content of {'init_from' if earlier else 'model'}"] = origin.hash()
-        return configs.identity(settings, INPUTS) | content
+        hashes = {f"data.{name}": value for name, value in inputs.items()}
+        hashes["init_from" if earlier else "model"] = origin.hash()
+        return configs.identity(settings, INPUTS, hashes)
 
     history = {
         "trained": sorted(digests(key for question in splits.train for key in question.keys)),

@@ -48,10 +48,11 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield prefix + key, value
 
 
-def identity(settings: Any, inputs: Collection[str]) -> dict[str, Any]:
-    """The settings that results depend on. `inputs` count by their content, not their name."""
+def identity(settings: Any, inputs: Collection[str], hashes: Mapping[str, str]) -> dict[str, Any]:
+    """The settings that results depend on. `inputs` count by their `hashes`, not their name."""
     values = flatten(dataclasses.asdict(settings))
-    return {key: value for key, value in values if not (key in inputs or key.startswith(_MACHINE))}
+    kept = {key: value for key, value in values if not (key in inputs or key.startswith(_MACHINE))}
+    return kept | {f"content of {key}": digest for key, digest in hashes.items()}
 
 
 def read_config(spec: str, shipped: PathLike) -> dict[str, Any]:
