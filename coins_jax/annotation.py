@@ -55,7 +55,7 @@ def annotator_stage(run: Run, corpus: Corpus, start: Start, other_remedy: str = 
         functools.partial(_train_annotator, run, corpus, start),
         costs.annotator(run.settings, corpus.annotator_train),
         rehearsal=lambda: _trainer(run, corpus),
-        ignores=(*_IGNORED, "silver_beam"),
+        ignores=(*_IGNORED, "silver_beam", "limits.beam", "limits.rule_beam"),
     )
 
 

@@ -149,6 +149,6 @@ class Model:
             view = run.sequencer.view(story, story.unknown)
             prompts += [run.sequencer.rule_prompt(view, *request) for request in wanted]
         model = self._annotator if is_silver else self._coins("rules").models[0]
-        beam = run.settings.annotator_beam if is_silver else run.settings.limits.beam
+        beam = run.settings.annotator_beam if is_silver else run.settings.limits.for_rules
         work = functools.partial(write_batch, run, model, beam)
         return iter(map_in_batches(work, prompts, size=len, batch_size=2 * run.batch_size, bar=bar))

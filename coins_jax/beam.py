@@ -29,10 +29,18 @@ class Draws(NamedTuple):
     top_p: Float[Array, " rows"]
 
 
+class Repeats(NamedTuple):
+    """A token costs `penalty` if it completes a trigram of `known` or of its own hypothesis."""
+
+    known: Int[Array, "rows known"]
+    penalty: float
+
+
 class Hypotheses(NamedTuple):
     """Finished hypotheses, best first: tokens through the end token, then `PAD`.
 
-    A score is the mean log-probability of those tokens, or -inf where no hypothesis is held.
+    A score is the mean log-probability of those tokens, less any penalty for repeats, or -inf where
+    no hypothesis is held.
     """
 
     tokens: Int[Array, "rows beam length"]
@@ -89,6 +97,22 @@ def _drawn(
     return jnp.where(jnp.arange(len(logits)) == token, log_probs, -jnp.inf)
 
 
+def _penalised(
+    log_probs: Float[Array, "rows beam vocab"],
+    tokens: Int[Array, "rows beam length"],
+    position: Array,
+    repeats: Repeats,
+) -> Float[Array, "rows beam vocab"]:
+    def of_beam(log_probs: Array, tokens: Array, known: Array) -> Array:
+        seen = jnp.concatenate([known, jnp.array([PAD]), tokens])
+        follows = (seen[:-2] == tokens[position - 2]) & (seen[1:-1] == tokens[position - 1])
+        third = jnp.where(follows & (position >= 2) & (seen[2:] != PAD), seen[2:], len(log_probs))
+        # Set, not added to: a trigram that occurs twice costs no more.
+        return log_probs.at[third].set(log_probs[third] - repeats.penalty, mode="drop")
+
+    return jax.vmap(jax.vmap(of_beam, (0, 0, None)))(log_probs, tokens, repeats.known)
+
+
 def _extend(
     beams: _Beams, log_probs: Float[Array, "rows beam vocab"], position: Array, end: int
 ) -> _Beams:
@@ -127,6 +151,7 @@ def beam_search(
     tile: int | None,
     keep: int = 1,
     draws: Draws | None = None,
+    repeats: Repeats | None = None,
 ) -> Hypotheses:
     """The `width` best sequences of 1 to `limit` tokens and `end`, for each active row.
 
@@ -151,6 +176,9 @@ def beam_search(
             part, drawn = jax.tree.map(lambda leaf: leaf.at[at].get(mode="clip"), (beams, draws))
             log_probs, state, cache = step(at, position, part.last, part.state, cache)
             log_probs = jnp.where(forbidden, -jnp.inf, log_probs)
+            if repeats:
+                here = repeats._replace(known=repeats.known.at[at].get(mode="clip"))
+                log_probs = _penalised(log_probs, part.tokens, position, here)
             if drawn:
                 log_probs = jax.vmap(_drawn, (0, 0, None))(log_probs, drawn, position)
             part = _extend(part._replace(state=state), log_probs, position, end)

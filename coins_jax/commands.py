@@ -163,7 +163,7 @@ def evaluate(model: Path, source: str | None, dtype: str | None, batch_size: int
     for story in stories:
         method.check(story)
     trained = run.history().trained
-    if seen := sum(splits.fingerprint(story) in trained for story in stories):
+    if seen := sum(story.fingerprint in trained for story in stories):
         logger.warning("The models trained on %d of these %d stories.", seen, len(stories))
     with tempfile.TemporaryDirectory() as scratch:
         completions = evaluation.generate(method, stories, Path(scratch))

@@ -51,7 +51,9 @@ def generation(settings: Settings, stories: Sequence[Story], *, rules: bool) -> 
     step: float = STORY + 2 * SENTENCE * settings.limits.beam
     if rules:
         searches = 2 if settings.task == "nsc" else 1
-        step += _rule_tokens(settings) + searches * _rule_search(settings, settings.limits.beam)
+        step += _rule_tokens(settings) + searches * _rule_search(
+            settings, settings.limits.for_rules
+        )
     return _gaps(stories) * step
 
 

@@ -7,19 +7,19 @@ when beams are reordered. A row's arithmetic does not depend on the rows beside 
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from coins_jax.beam import Draws, Hypotheses, beam_search
+from coins_jax.beam import Draws, Hypotheses, Repeats, beam_search
 from coins_jax.core.attention import attention
 from coins_jax.core.batching import round_up
 from coins_jax.core.layers import MASKED, Dropout, contract
 from coins_jax.core.mesh import backend
-from coins_jax.gpt2 import GPT2, Heads
+from coins_jax.gpt2 import GPT2, Block, Heads
 from coins_jax.layouts import PAD, Markers
 
 Entries = Shaped[Array, "rows entries heads size"]
@@ -112,17 +112,24 @@ def _append(
     """Runs `tokens`, which are cached at `places` of `rows` and see the entries `visible`."""
     dtype = model.config.dtype
     read = _sparse_reader(rows, visible, dtype) if _in_tiles() else _dense_reader(visible)
-    cache = list(cache)
 
-    def attend(layer: int, query: Heads, key: Heads, value: Heads) -> Heads:
-        keys, values = (
-            old.at[rows[:, None], places].set(new.astype(dtype).view(old.dtype), mode="drop")
-            for old, new in zip(cache[layer], (key, value), strict=True)
-        )
-        cache[layer] = keys, values
-        return read(query, keys, values)
+    # Jitted so that it is traced once for all layers, which saves each command seconds.
+    @jax.jit
+    def through(block: Block, x: Array, entries: Sequence[Entries]) -> tuple[Array, tuple]:
+        def attend(query: Heads, key: Heads, value: Heads) -> Heads:
+            nonlocal entries
+            entries = [
+                old.at[rows[:, None], places].set(new.astype(dtype).view(old.dtype), mode="drop")
+                for old, new in zip(entries, (key, value), strict=True)
+            ]
+            return read(query, *entries)
 
-    return model.states(jnp.maximum(tokens, 0), positions, attend, Dropout()), cache
+        return block(x, attend, Dropout()), tuple(entries)
+
+    x, cache = model.embed(jnp.maximum(tokens, 0), positions), list(cache)
+    for layer, block in enumerate(model.blocks):
+        x, cache[layer] = through(block, x, cache[layer])
+    return model.final_norm(x), cache
 
 
 def _read_prompts(
@@ -168,11 +175,13 @@ def generate(
     head: Callable[[Int[Array, " tile"], Float[Array, "tile beam width"]], Array] | None = None,
     keep: int = 1,
     draws: Draws | None = None,
+    penalty: float = 0,
 ) -> Hypotheses:
     """Continues each right-padded prompt; a row of padding is left alone.
 
     Added tokens are banned, except `[RULE]` when writing `rules`. A `head` turns some rows' final
     states into log-probabilities, in place of the model's own. `keep` and `draws` are the search's.
+    `penalty` is for repeating the story, which in a prompt runs from `[SOS]` on.
     """
     lengths = (prompts != PAD).sum(1)
     # The prompt's last token is the search's first step, which gives the first logits.
@@ -197,6 +206,7 @@ def generate(
 
     vocabulary = jnp.arange(model.config.table_rows)
     unwanted = [token for token in marks.added if not (rules and token == marks.rule)]
+    story = jnp.where(jnp.cumsum(prompts == marks.sos, axis=1) > 0, prompts, PAD)
     return beam_search(
         step,
         cache=_read_prompts(model, prompts, cached, capacity),
@@ -210,4 +220,5 @@ def generate(
         tile=max(1, SEARCH_TILE // beam) if _in_tiles() else None,
         keep=keep,
         draws=draws,
+        repeats=Repeats(story, penalty) if penalty else None,
     )

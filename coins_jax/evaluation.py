@@ -33,8 +33,22 @@ def _section(task: Task, stories: Sequence[Story], outputs: Outputs) -> Section:
     return Section(
         keys=[hash_texts([repr((story.sentences, story.missing))]) for story in stories],
         counts={metrics.TEXT: overlaps, **likelihoods},
-        whole=metrics.variety(task, written),
+        whole=metrics.variety(task, written) | _habits(outputs.completions),
     )
+
+
+def _habits(completions: Sequence[Completion]) -> dict[str, float]:
+    """Words written a story, and the share of sentences that copy a given or an earlier one."""
+    words, copies = 0, []
+    for completion in completions:
+        keys = [Story("", (sentence,)).key for sentence in completion["story"]]
+        slots = [step["position"] - 1 for step in completion["steps"]]
+        seen = {key for slot, key in enumerate(keys) if slot not in slots}
+        for slot in slots:
+            words += len(completion["story"][slot].split())
+            copies.append(keys[slot] in seen)
+            seen.add(keys[slot])
+    return {"words": words / len(completions), "repeats": sum(copies) / len(copies)}
 
 
 def results(sections: Mapping[str, Section], completions: Sequence[Completion]) -> dict[str, Any]:

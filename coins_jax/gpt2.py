@@ -17,8 +17,8 @@ from coins_jax.core.mesh import keep_rows
 
 Heads = Float[Array, "rows length heads size"]
 Places = Int[Array, "rows places"]
-# Maps (layer, query, key, value) to the attended values.
-Attend = Callable[[int, Heads, Heads, Heads], Heads]
+# Maps (query, key, value) to the attended values.
+Attend = Callable[[Heads, Heads, Heads], Heads]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,14 +57,13 @@ class Block(nnx.Module):
     def __call__(
         self,
         x: Float[Array, "rows length width"],
-        layer: int,
         attend: Attend,
         dropout: Dropout,
         places: Places | None = None,
     ) -> Float[Array, "rows places width"]:
         projections = jnp.split(self.attention_in(self.attention_norm(x)), 3, axis=-1)
         query, key, value = (part.reshape(*x.shape[:2], self.heads, -1) for part in projections)
-        attended = attend(layer, query, key, value).reshape(x.shape)
+        attended = attend(query, key, value).reshape(x.shape)
         if places is not None:
             x, attended = at_places(x, places), at_places(attended, places)
         x += dropout(self.attention_out(attended))
@@ -88,31 +87,23 @@ class GPT2(nnx.Module):
         keys: Key[Array, " rows"] | None = None,
         places: Places | None = None,
     ) -> Float[Array, "rows places width"]:
-        """Final states, attending where `mask` is true. Dropout runs only with `keys`."""
+        """Final states, attending where `mask` is true. Dropout runs only with `keys`.
+
+        With `places`, the last layer computes no others.
+        """
         dropout = Dropout(self.config.dropout, keys)
-
-        def attend(layer: int, query: Heads, key: Heads, value: Heads) -> Heads:
-            return attention(query, key, value, mask, self.config.dtype, dropout)
-
-        return self.states(tokens, positions, attend, dropout, places)
-
-    def states(
-        self,
-        tokens: Int[Array, "rows length"],
-        positions: Int[Array, "rows length"],
-        attend: Attend,
-        dropout: Dropout,
-        places: Places | None = None,
-    ) -> Float[Array, "rows places width"]:
-        """Final states under any attention. With `places`, the last layer computes no others."""
-        x = dropout(keep_rows(self.token_table[...][tokens] + self.position_table[...][positions]))
+        attend = functools.partial(attention, mask=mask, dtype=self.config.dtype, dropout=dropout)
+        x = dropout(self.embed(tokens, positions))
         for layer, block in enumerate(self.blocks):
             wanted = places if layer == len(self.blocks) - 1 else None
-            run = functools.partial(
-                block, layer=layer, attend=attend, dropout=dropout, places=wanted
-            )
+            run = functools.partial(block, attend=attend, dropout=dropout, places=wanted)
             x = layers.rematerialised(run, self.config.remat)(x)
         return self.final_norm(x)
+
+    def embed(
+        self, tokens: Int[Array, "rows length"], positions: Int[Array, "rows length"]
+    ) -> Float[Array, "rows length width"]:
+        return keep_rows(self.token_table[...][tokens] + self.position_table[...][positions])
 
     def logits(self, states: Float[Array, "*batch width"]) -> Float[Array, "*batch table_rows"]:
         flat = states.reshape(-1, self.config.width)

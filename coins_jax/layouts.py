@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from coins_jax.core.configs import Positive, Range
+from coins_jax.core.configs import Amount, Positive, Range
 
 PAD = -1
 Tokens = Int[Any, " length"]
@@ -41,11 +41,19 @@ class Markers:
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
-    """The most tokens to generate, `[END]` not counted, and the beam's width."""
+    """The most tokens to generate, `[END]` not counted, and how they are searched for."""
 
     sentence: Positive
     rules: Positive
     beam: Annotated[int, Range(1, 101)]
+    # 0 is `beam`.
+    rule_beam: Annotated[int, Range(0, 101)] = 0
+    repeat_penalty: Amount = 0.0
+
+    @property
+    def for_rules(self) -> int:
+        """The width of the beam for rules."""
+        return self.rule_beam or self.beam
 
 
 def context(slots: Int[Any, "slots width"], missing: Bool[Any, " slots"], marks: Markers) -> Tokens:

@@ -41,7 +41,7 @@ class Steps(NamedTuple):
     memory: Memory | None
 
 
-@functools.partial(jax.jit, static_argnames=("marks", "limit", "beam", "rules"))
+@functools.partial(jax.jit, static_argnames=("marks", "limit", "beam", "rules", "penalty"))
 def write(
     model: GPT2,
     prompts: Int[Array, "rows length"],
@@ -51,11 +51,21 @@ def write(
     beam: int,
     rules: bool,
     draws: Draws | None = None,
+    penalty: float = 0,
 ) -> Int[Array, "rows limit"]:
     """The best continuation of each prompt, or a sampled one, without `[END]`."""
 
     def search(model: GPT2, rows: tuple[Array, Draws | None]) -> Hypotheses:
-        return generate(model, rows[0], marks, limit=limit, beam=beam, rules=rules, draws=rows[1])
+        return generate(
+            model,
+            rows[0],
+            marks,
+            limit=limit,
+            beam=beam,
+            rules=rules,
+            draws=rows[1],
+            penalty=penalty,
+        )
 
     best = on_each_device(search, model, (prompts, draws)).best(marks.end)
     if not rules:
@@ -77,7 +87,7 @@ class Stepper:
     shown: SentenceInput = "full"
 
     def rules(self, model: GPT2, prompts: Int[Array, "rows length"]) -> Int[Array, "rows limit"]:
-        limit, beam = self.limits.rules, self.limits.beam
+        limit, beam = self.limits.rules, self.limits.for_rules
         return write(model, prompts, self.marks, limit=limit, beam=beam, rules=True)
 
     def sentence(
@@ -87,8 +97,10 @@ class Stepper:
         slots: Int[Array, "stories slots width"],
     ) -> Int[Array, "stories limit"]:
         """`slots` hold the sentences that are given or already written."""
-        limit, beam = self.limits.sentence, self.limits.beam
-        return write(model, prompts, self.marks, limit=limit, beam=beam, rules=False)
+        limit, beam, penalty = self.limits.sentence, self.limits.beam, self.limits.repeat_penalty
+        return write(
+            model, prompts, self.marks, limit=limit, beam=beam, rules=False, penalty=penalty
+        )
 
 
 def _rule_states(
@@ -166,6 +178,7 @@ def branch(
             rules=False,
             keep=count,
             draws=draws,
+            penalty=0 if draws else limits.repeat_penalty,
         )
 
     return on_each_device(step, (rule_model, sentence_model), (drafts, draws))

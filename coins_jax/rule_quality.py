@@ -51,7 +51,8 @@ def section(run: Run, model: GPT2, gold: References, folder: Path, name: str) ->
         for (story, slot), sets in gold.items()
         if sets[relation]
     ]
-    written = iter(rules.write_rules(run, model, prompts, run.settings.limits.beam, folder, name))
+    beam = run.settings.limits.for_rules
+    written = iter(rules.write_rules(run, model, prompts, beam, folder, name))
     counts = {
         f"{context}_{RELATIONS[relation]}": [
             metrics.rule_overlap(" ".join(next(written)) if sets[relation] else "", sets[relation])

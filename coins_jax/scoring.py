@@ -66,7 +66,7 @@ def _read_references(path: str, task: Task, written: Sequence[str]) -> list[str]
     if is_prose or is_seg or marked_layout(tables.peek(lines)[0]):
         _log.info("%s: read as stories; their missing sentences are the references", path)
         # A single file may be a pipe, which cannot be read again.
-        stories = parse_stories(path) if is_seg or len(files) > 1 else parse_lines(lines)
+        stories = parse_stories(files) if is_seg or len(files) > 1 else parse_lines(lines)
         return [_gold(story, task) for story in stories]
     if "" in texts:
         raise UserError(

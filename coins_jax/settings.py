@@ -13,8 +13,12 @@ from coins_jax.layouts import Limits, SentenceInput
 KNOWLEDGE_PATHS = ("conceptnet", "atomic", "omcs", "word_vectors")
 DATA_PATHS = ("train", "dev", "test", "glucose", "rules", *KNOWLEDGE_PATHS)
 INPUTS = ("model", "init_from", "data.sample", *(f"data.{name}" for name in DATA_PATHS))
-# The keys and sections that matter to no stage before the last one that trains.
-LAST_STAGE = ("seed", "training", "warm_start", "sentence_input", "analyses", "grf", "recurrent")
+# The keys and sections that matter to no training, and those that matter only to the last.
+AFTER_TRAINING = ("analyses", "limits.repeat_penalty")
+LAST_STAGE = (
+    *AFTER_TRAINING,
+    *("seed", "training", "warm_start", "sentence_input", "grf", "recurrent"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,4 +103,4 @@ class Settings(Machine):
 
     @property
     def annotator_beam(self) -> int:
-        return self.silver_beam or self.limits.beam
+        return self.silver_beam or self.limits.for_rules

@@ -36,8 +36,8 @@ def get_config(preset: str = "") -> ConfigDict:
         "max_dev": 0,
         "max_test": 0,
     }
-    config.limits = {"sentence": 32, "rules": 128, "beam": 5}
-    config.silver_beam = 0  # 0 is limits.beam.
+    config.limits = {"sentence": 32, "rules": 48, "beam": 5, "rule_beam": 1, "repeat_penalty": 2.0}
+    config.silver_beam = 0  # 0 is the beam of other rules.
 
     optimizer = {"weight_decay": 0.0, "clip_norm": 1.0}
     config.annotator = {"epochs": 4, "batch_size": 4, "learning_rate": 2e-4, **optimizer}
@@ -72,6 +72,7 @@ def get_config(preset: str = "") -> ConfigDict:
 
 def _paper(config: ConfigDict) -> None:
     config.data.sample = False
+    config.limits.update(rules=128, rule_beam=0, repeat_penalty=0.0)
     config.added_token_boost = 1.0
     config.warm_start = False
     for stage in (config.annotator, config.training):

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from references import plain_beam_search
 
-from coins_jax.beam import Draws, _top_k, beam_search
+from coins_jax.beam import Draws, Repeats, _top_k, beam_search
 from coins_jax.layouts import PAD, unpad
 
 VOCAB, END, ROWS = 4, 0, 5
@@ -72,6 +72,38 @@ def test_a_narrow_beam_stopping_early_matches_a_plain_search_to_the_limit(seed, 
             lambda prefixes, table=table: [table[code(p)] for p in prefixes],
             end=END,
             width=width,
+            limit=6,
+        )
+        assert unpad(tokens[0]).tolist() == best
+        assert scores[0] == pytest.approx(score, abs=1e-5)
+
+
+@jax.jit
+def search_without_repeats(tables, known):
+    def step(rows, position, tokens, prefix, cache):
+        prefix = prefix * VOCAB + tokens
+        return tables[rows[:, None], prefix], prefix, cache
+
+    zeros, options = jnp.zeros(ROWS, int), {"end": END, "width": 3, "limit": 6, "tile": 2}
+    starts = zeros, zeros + 1, zeros == 0, jnp.zeros(VOCAB, bool)
+    return beam_search(step, (), *starts, **options, repeats=Repeats(known, 1.5))
+
+
+@given(seeds)
+def test_each_trigram_that_is_known_or_written_already_costs_the_penalty_once(seed):
+    tables = random_tables(seed, 6)
+    known = np.random.default_rng(seed).choice([PAD, 1, 1, 2, 2, 3], (ROWS, 12))
+    found = jax.device_get(search_without_repeats(tables, known))
+
+    def penalised(table, text, prefix):
+        seen = {tuple(each[at : at + 3]) for each in (text, prefix) for at in range(len(each) - 2)}
+        return [p - 1.5 * ((*prefix[-2:], t) in seen) for t, p in enumerate(table[code(prefix)])]
+
+    for table, text, tokens, scores in zip(tables, known, *found, strict=True):
+        score, best = plain_beam_search(
+            functools.partial(map, functools.partial(penalised, table, text)),
+            end=END,
+            width=3,
             limit=6,
         )
         assert unpad(tokens[0]).tolist() == best

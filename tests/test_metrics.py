@@ -10,6 +10,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from sacrebleu.metrics import BLEU
 
 from coins_jax.core.errors import UserError
+from coins_jax.evaluation import _habits
 from coins_jax.metrics import score, tokenize
 from coins_jax.scoring import score_files
 
@@ -66,6 +67,14 @@ def test_rouge_matches_rouge_score(pairs):
 def test_no_ngram_spans_two_outputs():
     scores = score("seg", ["a b a b", "a b a"], ["x", "x"])
     assert (scores["distinct2"], scores["distinct3"]) == (2 / 5, 2 / 3)
+
+
+def test_a_copy_of_a_given_or_an_earlier_sentence_is_a_repeat():
+    def completion(*story):
+        return {"story": story, "steps": [{"position": 2}, {"position": 3}]}
+
+    found = _habits([completion("A.", "bo ran", "C c c.", "Bo ran!"), completion("A.", "B.", "B.")])
+    assert found == {"words": 3.5, "repeats": 0.5}
 
 
 def test_only_nsc_ignores_case():

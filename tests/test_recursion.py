@@ -46,23 +46,28 @@ def torch_models():
     return models
 
 
-def recurse(stories, dtype="float32", **options):
+def recurse(stories, dtype="float32", limits=LIMITS, **options):
     models = [gpt2.for_decoding(*from_torch(model, dtype=dtype)) for model in torch_models()]
-    return run_recursion(*models, Sequencer(vocabulary(), LIMITS), stories, **options)
+    return run_recursion(*models, Sequencer(vocabulary(), limits), stories, **options)
 
 
-def decode(model, prompt, limit, banned):
-    _, tokens = plain_beam_search(
-        lambda prefixes: torch_log_probs(model, [prompt + prefix for prefix in prefixes]),
-        end=vocabulary().marks.end,
-        width=LIMITS.beam,
-        limit=limit,
-        banned=banned,
-    )
+def decode(model, prompt, limit, banned, width=LIMITS.beam, known=(), penalty=0):
+    def log_probs(prefixes):
+        found = torch_log_probs(model, [prompt + prefix for prefix in prefixes])
+        for values, prefix in zip(found, prefixes, strict=True):
+            seen = {
+                (*each[at : at + 3],) for each in (known, prefix) for at in range(len(each) - 2)
+            }
+            for *start, token in seen:
+                values[token] -= penalty * (start == prefix[-2:])
+        return found
+
+    end = vocabulary().marks.end
+    _, tokens = plain_beam_search(log_probs, end=end, width=width, limit=limit, banned=banned)
     return tokens[:-1]
 
 
-def plain_steps(story, forced=None):
+def plain_steps(story, forced=None, limits=LIMITS):
     """For each missing sentence: the rule prompts, the rules and the sentence."""
     marks, (rule_model, sentence_model) = vocabulary().marks, torch_models()
     known = [vocabulary().encode(text).tolist() for text in story.sentences]
@@ -81,13 +86,22 @@ def plain_steps(story, forced=None):
                 written = vocabulary().encode_rules(texts, LIMITS.rules).tolist()
             else:
                 banned = set(marks.added) - {marks.rule}
-                written = decode(rule_model, prompts[relation], LIMITS.rules, banned)
+                written = decode(
+                    rule_model, prompts[relation], LIMITS.rules, banned, limits.for_rules
+                )
                 if len(written) == LIMITS.rules and marks.rule in written[1:]:
                     written = written[: -1 - written[::-1].index(marks.rule)]
             rules[relation] = written
             knowledge += [marker, *written]
         prompt = [*knowledge, marks.eok, *context]
-        known[slot] = decode(sentence_model, prompt, LIMITS.sentence, marks.added)
+        known[slot] = decode(
+            sentence_model,
+            prompt,
+            LIMITS.sentence,
+            marks.added,
+            known=context,
+            penalty=limits.repeat_penalty,
+        )
         yield prompts, rules, known[slot]
 
 
@@ -107,6 +121,19 @@ def together():
 def test_the_scan_matches_a_plain_loop(together, row):
     want = [(rules, sentence) for _, rules, sentence in plain_steps(STORIES[row])]
     assert as_lists(together, row, STORIES[row]) == want
+
+
+def test_greedy_rules_and_a_penalty_for_repeats_match_a_plain_loop():
+    limits = dataclasses.replace(LIMITS, rule_beam=1, repeat_penalty=3.0)
+    steps, changed = recurse(STORIES, limits=limits), 0
+    for row, each in enumerate(STORIES):
+        want, free = (
+            [step[1:] for step in plain_steps(each, limits=given)]
+            for given in (limits, dataclasses.replace(limits, repeat_penalty=0))
+        )
+        assert as_lists(steps, row, each) == want
+        changed += want != free
+    assert changed
 
 
 def test_an_accelerators_search_without_tiles_writes_the_same(together):

@@ -203,7 +203,7 @@ class Objective:
         ).sum(1)
 
 
-@functools.partial(jax.jit, static_argnames=("marks", "limit", "beam", "gamma"))
+@functools.partial(jax.jit, static_argnames=("marks", "limit", "beam", "gamma", "penalty"))
 def write(
     models: tuple[GPT2, Reasoner],
     prompts: Int[Array, "rows length"],
@@ -213,6 +213,7 @@ def write(
     limit: int,
     beam: int,
     gamma: float,
+    penalty: float = 0,
 ) -> Int[Array, "rows limit"]:
     """The best continuation of each prompt, without `[END]`."""
 
@@ -225,7 +226,9 @@ def write(
             reasoning = reasoner(states, part, gamma)
             return log_probabilities(model.logits(states), reasoning, part.graph.tokens)
 
-        found = generate(model, prompts, marks, limit=limit, beam=beam, rules=False, head=head)
+        found = generate(
+            model, prompts, marks, limit=limit, beam=beam, rules=False, head=head, penalty=penalty
+        )
         return found.best(marks.end)
 
     return on_each_device(search, models, (prompts, graphs))

@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Key, PyTree
 
 from coins_jax.baselines.lexicon import END, START, UNKNOWN
-from coins_jax.beam import beam_search
+from coins_jax.beam import Repeats, beam_search
 from coins_jax.core import layers
 from coins_jax.core.layers import MASKED, Dropout, Linear, contract
 from coins_jax.core.mesh import on_each_device
@@ -272,8 +272,10 @@ class Objective:
         return loss
 
 
-@functools.partial(jax.jit, static_argnames=("limit", "beam"))
-def write(model: Writer, context: Context, *, limit: int, beam: int) -> Int[Array, "rows limit"]:
+@functools.partial(jax.jit, static_argnames=("limit", "beam", "penalty"))
+def write(
+    model: Writer, context: Context, *, limit: int, beam: int, penalty: float = 0
+) -> Int[Array, "rows limit"]:
     """The best ending of each story, without the end token."""
 
     def search(model: Writer, context: Context) -> Array:
@@ -287,8 +289,21 @@ def write(model: Writer, context: Context, *, limit: int, beam: int) -> Int[Arra
         active = context.words[:, 0, 0] != PAD
         banned = jnp.isin(jnp.arange(model.config.words), jnp.array([UNKNOWN, START]))
         first = jnp.full(len(active), START)
+        repeats = (
+            Repeats(jnp.reshape(context.words, (len(active), -1)), penalty) if penalty else None
+        )
         return beam_search(
-            step, None, state, first, active, banned, end=END, width=beam, limit=limit, tile=None
+            step,
+            None,
+            state,
+            first,
+            active,
+            banned,
+            end=END,
+            width=beam,
+            limit=limit,
+            tile=None,
+            repeats=repeats,
         ).best(END)
 
     return on_each_device(search, model, context)

@@ -5,6 +5,8 @@ import functools
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Self
 
+from coins_jax.core.files import hash_texts
+
 Task = Literal["nsc", "seg"]
 Relation = Literal["effect", "cause"]
 RuleForm = Literal["general", "specific"]
@@ -38,6 +40,10 @@ class Story:
     def key(self) -> str:
         """Lower-cased letters and digits: equal for one story however a data set spells it."""
         return "".join(filter(str.isalnum, "".join(self.sentences).lower()))
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return hash_texts([self.key])
 
     @property
     def gold(self) -> tuple[str, ...]:

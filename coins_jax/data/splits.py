@@ -48,7 +48,7 @@ class Corpus:
 
 
 def fingerprint(record: Story | Annotation) -> str:
-    return hash_texts([(record if isinstance(record, Story) else record.story).key])
+    return (record if isinstance(record, Story) else record.story).fingerprint
 
 
 def content_hash(records: Records) -> str:

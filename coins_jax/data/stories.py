@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 def read_stories(path: str) -> list[Story]:
     """The stories of a file or folder, each with all of its sentences."""
-    tables.require_fits(story_files(path))
-    return [require_whole(story) for story in read_any(path)]
+    tables.require_fits(files := story_files(path))
+    return [require_whole(story) for story in _not_empty(path, parse_stories(files))]
 
 
 def read_prompts(path: str, task: Task) -> Iterator[Story]:
@@ -80,7 +80,10 @@ def story_to_json(story: Story) -> dict[str, Any]:
 
 def read_any(path: str, task: Task | None = None) -> Iterator[Story]:
     """One or more stories, lazily, each with only the gaps that its file marks."""
-    stories = parse_stories(path, task)
+    yield from _not_empty(path, parse_stories(story_files(path), task))
+
+
+def _not_empty(path: str, stories: Iterator[Story]) -> Iterator[Story]:
     first = next(stories, None)
     if first is None:
         raise UserError(f"{path}: holds no stories; name a file with one story a line or row")

@@ -28,9 +28,8 @@ _FOREIGN_COLUMNS = {
 _SEG_GIVEN = 4
 
 
-def parse_stories(path: str, task: Task | None = None) -> Iterator[Story]:
-    """The stories of a file or folder, each with only the gaps that its file marks."""
-    files = story_files(path)
+def parse_stories(files: Sequence[Path], task: Task | None = None) -> Iterator[Story]:
+    """The stories of `story_files`, each with only the gaps that its file marks."""
     for file in files:
         if file.suffix.lower() == ".post":
             yield from _from_seg(file)

@@ -18,6 +18,7 @@ from coins_jax.core.statistics import Section
 from coins_jax.data.records import Story
 from coins_jax.data.splits import Corpus
 from coins_jax.run import Run, Start
+from coins_jax.settings import AFTER_TRAINING
 from coins_jax.training import LanguageLoss
 
 RESOURCES = Path("resources", "resources.json")
@@ -145,4 +146,4 @@ class Method(abc.ABC):
             hosts.on_leader(lambda: files.write_sealed(self.run.workdir / RESOURCES, make()))
             return {key: len(values) for key, values in self.resources.items()}
 
-        return Stage(name, store, ignores=("seed", "training"))
+        return Stage(name, store, ignores=("seed", "training", *AFTER_TRAINING))

@@ -13,7 +13,6 @@ from coins_jax import annotation, costs, rule_quality, rules
 from coins_jax.annotation import ANNOTATOR
 from coins_jax.completion import run_recursion
 from coins_jax.core.errors import UserError
-from coins_jax.core.files import hash_texts
 from coins_jax.core.stages import Stage
 from coins_jax.core.statistics import Section
 from coins_jax.core.trainer import Trainer
@@ -27,6 +26,7 @@ from coins_jax.methods.base import Completion, Likelihoods, Method, Outputs, Ste
 from coins_jax.recursion import Stepper
 from coins_jax.run import Start
 from coins_jax.sequences import StepRules
+from coins_jax.settings import AFTER_TRAINING
 from coins_jax.training import Item
 
 # For each story, the rules of its first steps or of all.
@@ -52,7 +52,7 @@ class Coins(Method):
             train,
             tokens,
             rehearsal=lambda: self._rehearse(corpus),
-            ignores=("analyses",),
+            ignores=AFTER_TRAINING,
         )
         return [*annotation.silver_stages(self.run, corpus, start), joint]
 
@@ -222,7 +222,7 @@ class Coins(Method):
             for view in views
             for request in rules.requests(view)
         ]
-        beam = self.run.settings.limits.beam
+        beam = self.run.settings.limits.for_rules
         written = iter(rules.write_rules(self.run, self.models[0], prompts, beam, folder, "ppl"))
         return [
             [
@@ -235,11 +235,11 @@ class Coins(Method):
 
 def _from_other_stories(stories: Sequence[Story], given: GivenRules) -> GivenRules:
     """Each story gets the rules of the next in a ring, whose order goes by content alone."""
-    by_key = {hash_texts([story.key]): steps for story, steps in zip(stories, given, strict=True)}
+    by_key = {story.fingerprint: steps for story, steps in zip(stories, given, strict=True)}
     if len(ring := sorted(by_key)) < 2:
         raise UserError("analyses.other_rules needs two or more different test stories; name more")
     donors = {key: by_key[ring[at - 1]] for at, key in enumerate(ring)}
     return [
-        list(itertools.islice(itertools.cycle(donors[hash_texts([s.key])]), len(s.missing)))
+        list(itertools.islice(itertools.cycle(donors[s.fingerprint]), len(s.missing)))
         for s in stories
     ]

@@ -47,9 +47,17 @@ class PlainGPT2(OnePass):
         return self.run.trainer(train, dev, settings.training, settings.seed, self.loss)
 
     def write(self, stories: Sequence[Story], rows: int, limit: int) -> Sequence[Tokens]:
-        marks, beam = self.run.vocabulary.marks, self.run.settings.limits.beam
-        prompts = self.prompts(stories, rows)
-        return [*np.asarray(write(self.model, prompts, marks, limit=limit, beam=beam, rules=False))]
+        limits = self.run.settings.limits
+        written = write(
+            self.model,
+            self.prompts(stories, rows),
+            self.run.vocabulary.marks,
+            limit=limit,
+            beam=limits.beam,
+            rules=False,
+            penalty=limits.repeat_penalty,
+        )
+        return [*np.asarray(written)]
 
     def likelihoods(self, stories: Sequence[Story]) -> Likelihoods:
         examples = [[[self.pair(story)]] for story in stories]

@@ -109,6 +109,7 @@ class GRF(PlainGPT2):
             limit=limit,
             beam=settings.limits.beam,
             gamma=settings.grf.gamma,
+            penalty=settings.limits.repeat_penalty,
         )
         return [*np.asarray(written)]
 

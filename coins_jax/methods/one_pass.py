@@ -16,6 +16,7 @@ from coins_jax.data.splits import Corpus
 from coins_jax.layouts import PAD, Tokens
 from coins_jax.methods.base import Completion, Likelihoods, Method, Outputs, Step, to_completion
 from coins_jax.run import Start
+from coins_jax.settings import AFTER_TRAINING
 
 
 class OnePass(Method):
@@ -52,7 +53,13 @@ class OnePass(Method):
             return self.trainer(corpus).train(initial, folder)
 
         tokens = costs.plain_training(self.run.settings, corpus.train)
-        stage = Stage(self.stage, train, tokens, rehearsal=lambda: self.trainer(corpus))
+        stage = Stage(
+            self.stage,
+            train,
+            tokens,
+            rehearsal=lambda: self.trainer(corpus),
+            ignores=AFTER_TRAINING,
+        )
         return [*self.earlier_stages(corpus, start), stage]
 
     def complete(self, stories: Sequence[Story], rows: int) -> list[Completion]:

@@ -160,8 +160,9 @@ class _Recurrent(OnePass):
         parts, words, _ = self._shape(encoded)
         encoded += [[np.zeros(0, np.int32)] * 2] * (rows - len(stories))
         context = self._rows(encoded, (bucket(parts, 1), bucket(words, 32), 1)).context
-        beam = self.run.settings.limits.beam
-        return [*np.asarray(recurrent.write(self._model, context, limit=limit, beam=beam))]
+        beam, penalty = self.run.settings.limits.beam, self.run.settings.limits.repeat_penalty
+        written = recurrent.write(self._model, context, limit=limit, beam=beam, penalty=penalty)
+        return [*np.asarray(written)]
 
     def decode(self, tokens: Tokens) -> str:
         return self.lexicon.decode(tokens)
