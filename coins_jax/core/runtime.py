@@ -51,6 +51,12 @@ def _keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(option, value)
 
 
+def release_memory() -> None:
+    """Hands freed pages back, for when the next work will not fit the holes that the last left."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def resolve_dtype(dtype: Dtype) -> str:
     """`auto` is bfloat16 where the hardware multiplies it natively; emulated, it is the slower."""
     if dtype != "auto":
