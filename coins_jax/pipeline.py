@@ -77,6 +77,7 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
             "architecture": dataclasses.asdict(run.config),
         },
         identity=identity,
+        defaults=configs.defaults(settings),
         texts={
             TOKENIZER: run.vocabulary.tokenizer.to_str,
             HISTORY: lambda: files.to_line(corpus.history._asdict()),

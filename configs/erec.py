@@ -5,6 +5,7 @@ import dataclasses
 from ml_collections import ConfigDict
 
 from erec_jax.graph.settings import Embedding
+from erec_jax.settings import Intermediate
 
 
 def get_config(preset: str = "") -> ConfigDict:
@@ -19,11 +20,13 @@ def get_config(preset: str = "") -> ConfigDict:
     config.tagger = "textblob"  # Or spacy.
     config.alignment = "first"  # Or all: the word pieces of a verb that carry its event.
     config.dropout = 0.1
+    config.keep_head = True  # The scorer starts as the next-sentence head.
 
     config.data = {
         "train": "",
         "dev": "",
         "test": "",
+        "choices": "",
         "pairs": "",
         "nli": "",
         "graph": "",
@@ -35,6 +38,7 @@ def get_config(preset: str = "") -> ConfigDict:
         "max_train": 0,
         "max_dev": 0,
         "max_test": 0,
+        "max_choices": 0,
         "max_pairs": 0,
         "max_graph_pairs": 0,
     }
@@ -43,6 +47,8 @@ def get_config(preset: str = "") -> ConfigDict:
     shared = {"optimizer": "bertadam", "warmup": 0.1, "weight_decay": 0.01, "clip_norm": 1.0}
     config.pretraining = shared | {"epochs": 1, "batch_size": 32, "learning_rate": 5e-5}
     config.pretraining.update(length=40, dae_loss="softmax", probe_every=10, margin=0.37)
+
+    config.intermediate = dataclasses.asdict(Intermediate())  # Runs if data.choices is named.
 
     # Fine-tuning takes the section that `task` names.
     shared |= {"epochs": 3, "length": 0, "margin": 0.37}
@@ -74,6 +80,7 @@ def get_config(preset: str = "") -> ConfigDict:
 
 def _paper(config: ConfigDict) -> None:
     config.data.update(sample=False, split="7:3", max_pairs=30_000)
+    config.keep_head = False
     config.copa.length, config.sct.length = 40, 128
 
 
@@ -81,7 +88,7 @@ def _tiny(config: ConfigDict) -> None:
     config.model = "random"
     config.embedding.update(width=16, samples=20_000, walks=4, epochs=1)
     special = (section.pretraining for section in config.for_method.values())
-    for stage in (config.pretraining, config.copa, config.sct, *special):
+    for stage in (config.pretraining, config.intermediate, config.copa, config.sct, *special):
         stage.learning_rate = 1e-3
 
 

@@ -39,6 +39,8 @@ class BertConfig:
     window: int = 512
     segments: int = 2
     epsilon: float = 1e-12
+    # Or roberta, which differs only in its checkpoints and its tokenizer.
+    family: str = "bert"
     # 0 is plain BERT.
     event_width: int = 0
     dropout: float = 0.1

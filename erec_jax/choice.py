@@ -17,7 +17,7 @@ from erec_jax import packing
 from erec_jax.bert import BertConfig, Encoder, Table
 from erec_jax.packing import Inputs, Packed, Shape
 from erec_jax.sequences import Joined
-from erec_jax.settings import FineTuning
+from erec_jax.settings import ChoiceTraining
 from erec_jax.training import Architecture, Labelled, choice_error, make_task
 
 
@@ -31,6 +31,14 @@ class Chooser(nnx.Module):
     ) -> Float[Array, "rows sequences"]:
         pooled = self.encoder.pool(self.encoder(inputs, table, inputs.starts, dropout))
         return self.score(dropout(pooled))[..., 0]
+
+
+def with_scorer(params: PyTree) -> PyTree:
+    """With a scorer that agrees with the next-sentence head, if there is one."""
+    if "next_sentence" not in params:
+        return params
+    margin = jax.tree.map(lambda array: array[..., :1] - array[..., 1:], params["next_sentence"])
+    return params | {"score": margin}
 
 
 class Rows(NamedTuple):
@@ -61,7 +69,7 @@ def pack(
 
 def choice_loss(
     architecture: Architecture,
-    training: FineTuning,
+    training: ChoiceTraining,
     params: PyTree,
     rows: Rows,
     keys: Key[Array, " rows"] | None,
@@ -83,11 +91,12 @@ def choice_loss(
 def choice_task(
     config: BertConfig,
     table: Table,
-    training: FineTuning,
+    training: ChoiceTraining,
     train: Labelled,
     dev: Labelled,
     seed: int,
     loss: trainer.Loss = choice_loss,
+    keeps_last: bool = False,
 ) -> trainer.Task:
     architecture = Architecture(Chooser, config)
     sizes = [packing.size(question) for question in train.alternatives]
@@ -108,4 +117,5 @@ def choice_task(
         largest=Shape(*np.max(sizes, axis=0).tolist()),
         rows=rows,
         seed=seed,
+        dev_every=0 if keeps_last else None,
     )

@@ -28,7 +28,7 @@ from erec_jax.graph.skipgram import Snapshots
 from erec_jax.graph.vectors import Vectors, read_vectors
 from erec_jax.methods import Method
 from erec_jax.run import EMBEDDINGS, VECTORS
-from erec_jax.settings import LAST_STAGE, Settings
+from erec_jax.settings import CHOICE_STAGES, GRAPH_PATHS, Settings
 
 logger = logging.getLogger(__name__)
 
@@ -39,9 +39,9 @@ TAGGED_BYTES_PER_SECOND, USUAL_VERBS = 4e5, 2000
 # Pairs in a shard, for stage 2 and for the graph.
 TAGGED_AT_ONCE, COUNTED_AT_ONCE = 4096, 50_000
 # The settings that the stages up to some point do not depend on.
-_BEFORE_BERT = (*LAST_STAGE, "pretraining", "dropout")
+_BEFORE_BERT = (*CHOICE_STAGES, "pretraining", "dropout")
 _BEFORE_EMBEDDINGS = (*_BEFORE_BERT, "embedding", "upstream_seed")
-_BEFORE_GRAPH = (*_BEFORE_EMBEDDINGS, "data.graph", "data.graph_vocabulary", "data.embeddings")
+_BEFORE_GRAPH = (*_BEFORE_EMBEDDINGS, *(f"data.{name}" for name in GRAPH_PATHS))
 
 
 class Tagged(NamedTuple):
@@ -95,7 +95,7 @@ class Corpus:
             raise UserError("data.graph_vocabulary is set without data.graph; name its edges too")
         self.files = {self.source: pair_files(getattr(data, self.source))}
         if self.method.has_events:
-            for name in ("graph", "graph_vocabulary", "embeddings"):
+            for name in GRAPH_PATHS:
                 if path := getattr(data, name):
                     self.files[name] = data_files(path)
         if any(str(file) == "-" for found in self.files.values() for file in found):

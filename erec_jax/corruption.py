@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from erec_jax.sequences import MARKERS, NO_EVENT, Ids, Joined, Sequencer, Text
+from erec_jax.sequences import NO_EVENT, Ids, Joined, Sequencer, Text
 from erec_jax.vocabulary import Vocabulary
 
 MASKED_SHARE = 0.15
@@ -20,9 +20,9 @@ class Corrupted(NamedTuple):
     shown_events: Ids
 
 
-def masked_count(length: int) -> int:
-    """The pieces to predict in a sequence of `length`."""
-    return min(length - MARKERS, max(1, round(MASKED_SHARE * (length - MARKERS))))
+def masked_count(pieces: int) -> int:
+    """How many of a pair's ordinary pieces to predict."""
+    return min(pieces, max(1, round(MASKED_SHARE * pieces)))
 
 
 def corrupt(
@@ -63,7 +63,7 @@ def _partner(index: int, count: int, rng: np.random.Generator) -> int:
 
 def _mask(tokens: Ids, vocabulary: Vocabulary, rng: np.random.Generator) -> tuple[Ids, Ids]:
     ordinary = np.flatnonzero((tokens != vocabulary.cls) & (tokens != vocabulary.sep))
-    places = rng.choice(ordinary, masked_count(len(tokens)), replace=False)
+    places = rng.choice(ordinary, masked_count(len(ordinary)), replace=False)
     fate, masked = rng.random(len(places)), tokens.copy()
     random_pieces = rng.integers(vocabulary.size, size=len(places))
     masked[places] = np.select(

@@ -12,12 +12,11 @@ from coins_jax.core.layers import Dropout
 from coins_jax.core.stages import TOKENIZER
 from erec_jax import pretrained
 from erec_jax.choice import Chooser
-from erec_jax.origin import stage_two_params, trained_pairs
+from erec_jax.origin import trained_pairs, upstream_params, upstream_stage
 from erec_jax.packing import Inputs
-from erec_jax.run import FINE_TUNING, PRETRAINING, VECTORS, Run
+from erec_jax.run import FINE_TUNING, VECTORS, Run
 from erec_jax.sequences import NO_EVENT
 from erec_jax.training import MODEL, Architecture
-from erec_jax.vocabulary import SPECIAL
 
 
 def _copy_vectors(run: Run, folder: Path) -> None:
@@ -28,10 +27,10 @@ def _copy_vectors(run: Run, folder: Path) -> None:
 def orbax(run: Run, folder: Path) -> None:
     use = "Give this folder to `erec-jax predict --model`."
     trained = {FINE_TUNING: lambda: {MODEL: run.params}}
-    history = {}
-    if stages.is_finished(run.workdir, PRETRAINING):
+    history, stored = {}, stages.read_run_config(run.workdir)["settings"]
+    if (stage := upstream_stage(run)) and not stored["init_from"]:
         use += " `train` takes it as `init_from`."
-        trained[PRETRAINING] = lambda: {MODEL: stage_two_params(run)}
+        trained[stage] = lambda: {MODEL: upstream_params(run)}
         history["pairs"] = sorted(trained_pairs(run))
     _copy_vectors(run, folder)
     export.describe(run.workdir, folder, "orbax", use)
@@ -45,7 +44,7 @@ def huggingface(run: Run, folder: Path) -> None:
             "wrong; use --format=orbax or stablehlo, or export a run of a method without events"
         )
     names = (f"{name}_token" for name in ("pad", "unk", "cls", "sep", "mask"))
-    tokenizer = dict(zip(names, SPECIAL, strict=True)) | {
+    tokenizer = dict(zip(names, run.vocabulary.special, strict=True)) | {
         "model_input_names": ["input_ids", "token_type_ids", "attention_mask"],
         "model_max_length": run.bert.window,
     }

@@ -1,9 +1,9 @@
-"""The stages that run BERT: pre-training, fine-tuning and evaluation."""
+"""The stages that run BERT: pre-training, training on choices, and evaluation."""
 
 import collections
 import dataclasses
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from etils.epath import Path
@@ -13,14 +13,15 @@ from coins_jax.core import files, hosts
 from coins_jax.core.stages import COUNTS, PREDICTIONS
 from coins_jax.core.trainer import Task, Trainer
 from erec_jax import evaluation
-from erec_jax.choice import Chooser, choice_task
+from erec_jax.choice import Chooser, choice_task, with_scorer
 from erec_jax.corpus_stages import Tagged, read_tagged
+from erec_jax.data.records import Question
 from erec_jax.data.splits import Splits
 from erec_jax.methods import Material
-from erec_jax.origin import Origin, stage_two_params
+from erec_jax.origin import Origin, upstream_params, upstream_stage
 from erec_jax.run import Run
-from erec_jax.sequences import Text, count_cut
-from erec_jax.settings import Settings
+from erec_jax.sequences import Text
+from erec_jax.settings import ChoiceTraining, Settings
 from erec_jax.training import MODEL, Architecture, Labelled
 
 logger = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ class ModelStages:
         run, settings = self.run, self.settings
         texts = run.sequencer.texts([text for pair in found.pairs for text in pair], found.verbs)
         pairs = [(texts[first], texts[second]) for first, second in found.pairs]
-        cut = count_cut(pairs, settings.pretraining.length)
+        cut = run.sequencer.count_cut(pairs, settings.pretraining.length)
         report = self._report("stage 2 pairs", texts.values(), cut)
         task = run.method.stage_two(
             Material(
@@ -66,24 +67,33 @@ class ModelStages:
         )
         return self._prepared(Architecture(run.method.model, run.config), task, report)
 
+    def train_on_choices(self, folder: Path) -> dict[str, Any]:
+        return self.intermediate().train(self._latest_params, folder)
+
+    def intermediate(self) -> Prepared:
+        settings, questions = self.settings, self.splits.choices
+        return self._choosing(questions, settings.intermediate, settings.upstream_seed, True)
+
     def fine_tune(self, folder: Path) -> dict[str, Any]:
-        has_stage_two = self.run.method.learns_from and not self.settings.init_from
-        start = (lambda: stage_two_params(self.run)) if has_stage_two else self.origin.params
-        return self.fine_tuning().train(start, folder)
+        return self.fine_tuning().train(self._latest_params, folder)
 
     def fine_tuning(self) -> Prepared:
-        run, settings, questions = self.run, self.settings, self.splits.train
-        encoded = run.sequencer.questions(questions, settings.fine_tuning.length)
+        stage, seed = self.settings.fine_tuning, self.settings.seed
+        return self._choosing(self.splits.train, stage, seed, stage.keep == "last")
+
+    def _latest_params(self) -> PyTree:
+        params = upstream_params(self.run) if upstream_stage(self.run) else self.origin.params()
+        return with_scorer(params) if self.settings.keep_head else params
+
+    def _choosing(
+        self, questions: Sequence[Question], stage: ChoiceTraining, seed: int, keeps_last: bool
+    ) -> Prepared:
+        run = self.run
+        encoded = run.sequencer.questions(questions, stage.length)
         report = self._report("training questions", encoded.texts.values(), encoded.pairs_cut)
         train = Labelled(encoded.alternatives, [question.answer for question in questions])
         task = choice_task(
-            run.config,
-            run.table,
-            settings.fine_tuning,
-            train,
-            self._dev(),
-            settings.seed,
-            run.method.loss,
+            run.config, run.table, stage, train, self._dev(), seed, run.method.loss, keeps_last
         )
         return self._prepared(Architecture(Chooser, run.config), task, report)
 

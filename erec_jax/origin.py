@@ -1,4 +1,4 @@
-"""The model that a run starts from: published, random, or an earlier run's stage 2."""
+"""The model that a run starts from: published, random, or what an earlier run fine-tuned from."""
 
 import functools
 import logging
@@ -14,9 +14,10 @@ from coins_jax.core.passes import Hardware
 from coins_jax.core.stages import HISTORY
 from erec_jax import methods, pretrained
 from erec_jax.bert import BertConfig
+from erec_jax.choice import Chooser
 from erec_jax.corpus_stages import read_tagged
 from erec_jax.data.splits import Splits
-from erec_jax.run import PRETRAINING, Run, digests
+from erec_jax.run import INTERMEDIATE, PRETRAINING, Run, digests
 from erec_jax.settings import Settings
 from erec_jax.training import Architecture
 from erec_jax.vocabulary import Vocabulary
@@ -36,12 +37,16 @@ class Origin(NamedTuple):
 def open_earlier_run(settings: Settings, splits: Splits, hardware: Hardware) -> Run:
     workdir = Path(settings.init_from).expanduser()
     stored = stages.read_run_config(workdir, "erec")["settings"]
-    if not methods.find(stored["method"]).learns_from or stored["init_from"]:
-        raise UserError(f"init_from={workdir} did not run stage 2; name a workdir that did")
+    has_choices = stored["data"].get("choices")
+    if not (methods.find(stored["method"]).learns_from or has_choices) or stored["init_from"]:
+        raise UserError(
+            f"init_from={workdir} did not run stage 2 or train on data.choices before its "
+            "fine-tuning, or had an init_from itself; name another workdir"
+        )
     for key in ("method", "tagger", "alignment", "upstream_seed"):
         if stored[key] != getattr(settings, key):
             raise UserError(f"init_from={workdir} has {key}={stored[key]}; set the same here")
-    earlier = Run.open(workdir, PRETRAINING, hardware=hardware)
+    earlier = Run.open(workdir, INTERMEDIATE if has_choices else PRETRAINING, hardware=hardware)
     chosen_on = earlier.history("chosen_on")
     for question in splits.test:
         if not chosen_on.isdisjoint(digests(question.keys)):
@@ -63,15 +68,18 @@ def open_earlier_run(settings: Settings, splits: Splits, hardware: Hardware) -> 
 
 
 def trained_pairs(run: Run) -> set[str]:
-    """Digests of stage 2's pairs. An export has these in place of their text."""
-    stored = files.read_json(run.workdir / HISTORY).get("pairs")
-    return set(stored or digests(pair.key for pair in read_tagged(run.workdir).pairs))
+    """Digests of the pairs seen before fine-tuning. An export has these in place of their text."""
+    history = files.read_json(run.workdir / HISTORY)
+    found = {*history.get("choices", ()), *history.get("pairs", ())}
+    if "pairs" not in history and run.method.learns_from:
+        found |= digests(pair.key for pair in read_tagged(run.workdir).pairs)
+    return found
 
 
 def find_origin(settings: Settings, splits: Splits, earlier: Run | None) -> Origin:
     if earlier:
-        digest = functools.partial(stages.outcome_hash, earlier.workdir, PRETRAINING)
-        return Origin(earlier.bert, earlier.vocabulary, lambda: stage_two_params(earlier), digest)
+        digest = functools.partial(stages.outcome_hash, earlier.workdir, upstream_stage(earlier))
+        return Origin(earlier.bert, earlier.vocabulary, lambda: upstream_params(earlier), digest)
     if settings.model == "random":
         vocabulary = Vocabulary.learn(
             (t for q in splits.train for t in (q.premise, *q.choices)), 1000
@@ -82,7 +90,15 @@ def find_origin(settings: Settings, splits: Splits, earlier: Run | None) -> Orig
     return Origin(found.config, found.vocabulary, found.params, found.hash)
 
 
-def stage_two_params(run: Run) -> PyTree:
-    """What fine-tuning keeps of the model that did best in the run's stage 2."""
+def upstream_stage(run: Run) -> str:
+    """The last of the run's own finished stages that trained BERT before fine-tuning, if any."""
+    return next((s for s in (INTERMEDIATE, PRETRAINING) if stages.is_finished(run.workdir, s)), "")
+
+
+def upstream_params(run: Run) -> PyTree:
+    """What the next stage keeps of that stage's model."""
+    if (stage := upstream_stage(run)) == INTERMEDIATE:
+        return run.trained(stage, Architecture(Chooser, run.config).shapes)
     shapes = Architecture(run.method.model, run.config).shapes
-    return run.trained(PRETRAINING, {part: shapes[part] for part in run.method.kept})
+    kept = [*run.method.kept, *["next_sentence"] * run.kind.keep_head]
+    return run.trained(stage, {part: shapes[part] for part in kept if part in shapes})

@@ -20,10 +20,19 @@ from erec_jax.data.questions import question_to_json
 from erec_jax.data.splits import Splits, build_splits, with_sample
 from erec_jax.graph.vectors import Vectors, read_vectors
 from erec_jax.model_stages import ModelStages
-from erec_jax.origin import find_origin, open_earlier_run
-from erec_jax.run import EMBEDDINGS, FINE_TUNING, PRETRAINING, VECTORS, Kind, Run, digests
-from erec_jax.sequences import MARKERS, Sequencer
-from erec_jax.settings import INPUTS, LAST_STAGE, Settings
+from erec_jax.origin import find_origin, open_earlier_run, upstream_stage
+from erec_jax.run import (
+    EMBEDDINGS,
+    FINE_TUNING,
+    INTERMEDIATE,
+    PRETRAINING,
+    VECTORS,
+    Kind,
+    Run,
+    digests,
+)
+from erec_jax.sequences import Sequencer
+from erec_jax.settings import CHOICE_STAGES, INPUTS, LAST_STAGE, Settings
 
 # For the time estimate: a backward pass costs two forward ones.
 TRAINING_COST, USUAL_PAIR_TOKENS = 3, 22
@@ -50,7 +59,7 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
     pipeline = corpus.stages() if corpus else []
     if corpus:
         pairs, stage = corpus.pair_count(), settings.pretraining
-        probes = 1 + pairs // (stage.batch_size * stage.probe_every)
+        probes = 1 + pairs // (stage.batch_size * (stage.probe_every or pairs))
         cost = stage.epochs * (TRAINING_COST * pairs * USUAL_PAIR_TOKENS + probes * tokens["dev"])
         pipeline.append(
             Stage(
@@ -58,12 +67,22 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
                 job.pretrain,
                 cost,
                 rehearsal=lambda: dry.pretraining(corpus.sample).trainer,
-                ignores=LAST_STAGE,
+                ignores=CHOICE_STAGES,
             )
         )
     elif earlier and method.has_events:
         found = vectors()
         pipeline.append(Stage(EMBEDDINGS, lambda _: write_vectors(workdir, lambda: found)))
+    if splits.choices and not (earlier and upstream_stage(earlier) == INTERMEDIATE):
+        pipeline.append(
+            Stage(
+                INTERMEDIATE,
+                job.train_on_choices,
+                settings.intermediate.epochs * TRAINING_COST * tokens["choices"],
+                rehearsal=lambda: dry.intermediate().trainer,
+                ignores=LAST_STAGE,
+            )
+        )
     cost = settings.fine_tuning.epochs * (TRAINING_COST * tokens["train"] + tokens["dev"])
     pipeline += [
         Stage(FINE_TUNING, job.fine_tune, cost, rehearsal=lambda: dry.fine_tuning().trainer),
@@ -77,8 +96,10 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
         hashes["init_from" if earlier else "model"] = origin.hash()
         return configs.identity(settings, INPUTS, hashes)
 
+    trained = splits.train + splits.choices
     history = {
-        "trained": sorted(digests(key for question in splits.train for key in question.keys)),
+        "trained": sorted(digests(key for question in trained for key in question.keys)),
+        "choices": sorted(digests(p.key for q in splits.choices for p in q.revealing_pairs())),
         "chosen_on": sorted(digests(key for question in splits.dev for key in question.keys)),
         "held_out": sorted(digests(splits.held_out)),
     }
@@ -86,6 +107,7 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
         stages=pipeline,
         config={"system": "erec", "settings": stored, "architecture": dataclasses.asdict(bert)},
         identity=identity,
+        defaults=configs.defaults(settings),
         texts={
             TOKENIZER: run.vocabulary.tokenizer.to_str,
             HISTORY: lambda: files.to_line(history),
@@ -103,13 +125,14 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
 
 def _measure(settings: Settings, run: Run, splits: Splits) -> dict[str, int]:
     """The tokens of each split. Refuses lengths and questions that the model cannot read."""
-    window, length = run.bert.window, settings.fine_tuning.length
-    for key, value in (("pretraining", settings.pretraining.length), (settings.task, length)):
-        if value and not MARKERS + 2 <= value <= window:
-            raise UserError(f"{key}.length={value} is not allowed; give {MARKERS + 2} to {window}")
+    window, shortest = run.bert.window, run.vocabulary.markers + 2
+    for key in (PRETRAINING, INTERMEDIATE, settings.task):
+        if (length := getattr(settings, key).length) and not shortest <= length <= window:
+            raise UserError(f"{key}.length={length} is not allowed; give {shortest} to {window}")
     plain = Sequencer(run.vocabulary, window, None, settings.tagger, settings.alignment)
     encoded = {
-        "train": plain.questions(splits.train, length),
+        "train": plain.questions(splits.train, settings.fine_tuning.length),
+        "choices": plain.questions(splits.choices, settings.intermediate.length),
         "dev": plain.questions(splits.dev),
         "test": plain.questions(splits.test),
     }

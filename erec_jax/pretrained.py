@@ -1,8 +1,8 @@
-"""A published BERT: its shape, its tokenizer, and its weights under this project's names."""
+"""A published BERT or RoBERTa: its shape, its tokenizer, and its weights under our names."""
 
 import logging
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from flax import traverse_util
@@ -17,7 +17,6 @@ logger = logging.getLogger(__name__)
 
 # Options of Hugging Face's BERT that Google's checkpoints leave at these values.
 STANDARD = {
-    "model_type": "bert",
     "hidden_act": "gelu",
     "position_embedding_type": "absolute",
     "is_decoder": False,
@@ -51,11 +50,32 @@ HEADS = {
     "masked_words.dense": "cls.predictions.transform.dense",
     "masked_words.norm": "cls.predictions.transform.LayerNorm",
 }
+# Parts of tensors' names, and what BERT calls them now. The first two are TensorFlow's.
+SYNONYMS = {
+    ".gamma": ".weight",
+    ".beta": ".bias",
+    "lm_head.bias": "cls.predictions.bias",
+    "lm_head.dense": HEADS["masked_words.dense"],
+    "lm_head.layer_norm": HEADS["masked_words.norm"],
+}
+POSITIONS = "embeddings.position_embeddings.weight"
+
+
+class Family(NamedTuple):
+    class_prefix: str
+    pad_token_id: int
+    # The row of the position table at which a text starts.
+    first_position: int
+
+
+FAMILIES = {"bert": Family("Bert", 0, 0), "roberta": Family("Roberta", 1, 2)}
 
 
 def find(model: str) -> weights.Pretrained[BertConfig, Vocabulary]:
-    """The BERT with this hub name or in this folder."""
+    """The model with this hub name or in this folder."""
     config_file, published = weights.read_config(model, "BERT", STANDARD)
+    if (family := published.get("model_type", "bert")) not in FAMILIES:
+        raise UserError(f"model={model} has model_type={family}; name a BERT or a RoBERTa")
     if tokenizer := weights.find_file(model, "tokenizer.json"):
         text_files, vocabulary = [tokenizer], Vocabulary.load(tokenizer)
     else:
@@ -63,18 +83,23 @@ def find(model: str) -> weights.Pretrained[BertConfig, Vocabulary]:
         text_files += filter(None, [weights.find_file(model, "tokenizer_config.json")])
         vocabulary = Vocabulary.load(text_files[0], *map(read_json, text_files[1:]))
     published = {"type_vocab_size": 2, "layer_norm_eps": 1e-12} | published
-    config = BertConfig(**{ours: published[name] for ours, name in SHAPE.items()})
+    published["max_position_embeddings"] -= FAMILIES[family].first_position
+    config = BertConfig(**{ours: published[name] for ours, name in SHAPE.items()}, family=family)
     weights.require_rows(model, vocabulary.size - 1, config.vocab_size)
-    if config.segments < 2:
+    if config.segments <= vocabulary.second_segment:
         raise UserError(f"model={model} has no second segment; name a BERT that reads text pairs")
     return weights.Pretrained(model, config, vocabulary, [config_file, *text_files], convert)
 
 
 def published_config(config: BertConfig) -> dict[str, Any]:
+    family = FAMILIES[config.family]
     return {
-        "architectures": ["BertForMultipleChoice"],
+        "architectures": [f"{family.class_prefix}ForMultipleChoice"],
+        "model_type": config.family,
+        "pad_token_id": family.pad_token_id,
         **STANDARD,
         **{name: getattr(config, ours) for ours, name in SHAPE.items()},
+        "max_position_embeddings": config.window + family.first_position,
         **{f"{part}_dropout_prob": config.dropout for part in ("attention_probs", "hidden")},
     }
 
@@ -95,15 +120,14 @@ def _names(config: BertConfig) -> Iterator[tuple[str, str]]:
 
 def convert(tensors: dict[str, np.ndarray], config: BertConfig) -> dict[str, Any]:
     """Parameters from PyTorch's tensors, with such heads as those have."""
-    tensors = {
-        # Google's own checkpoints keep TensorFlow's names for LayerNorm.
-        name.removeprefix("bert.").replace(".gamma", ".weight").replace(".beta", ".bias"): tensor
-        for name, tensor in tensors.items()
-    }
+    tensors = {name.removeprefix(f"{config.family}."): tensor for name, tensor in tensors.items()}
+    for old, new in SYNONYMS.items():
+        tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
     params = {}
     for ours, theirs in _names(config):
         if theirs in tensors:
             tensor = tensors[theirs].astype(np.float32, copy=False)
+            tensor = tensor[-config.window :] if theirs == POSITIONS else tensor
             path = tuple(int(part) if part.isdigit() else part for part in ours.split("."))
             params[path] = tensor.T if ours.endswith("kernel") else tensor
         elif theirs.startswith(("cls.", "pooler.")):
@@ -114,10 +138,12 @@ def convert(tensors: dict[str, np.ndarray], config: BertConfig) -> dict[str, Any
 
 
 def to_tensors(params: dict[str, Any], config: BertConfig) -> dict[str, np.ndarray]:
-    """A Chooser without events as the tensors of PyTorch's BertForMultipleChoice."""
-    names = {ours: f"bert.{theirs}" for ours, theirs in _names(config)}
+    """A Chooser without events as the tensors of PyTorch's model for multiple choice."""
+    names = {ours: f"{config.family}.{theirs}" for ours, theirs in _names(config)}
     names |= {"score.kernel": "classifier.weight", "score.bias": "classifier.bias"}
-    return {
+    tensors = {
         names[".".join(map(str, path))]: tensor.T if path[-1] == "kernel" else tensor
         for path, tensor in traverse_util.flatten_dict(params).items()
     }
+    positions, unused = f"{config.family}.{POSITIONS}", FAMILIES[config.family].first_position
+    return tensors | {positions: np.pad(tensors[positions], [(unused, 0), (0, 0)])}

@@ -19,7 +19,7 @@ from erec_jax import packing
 from erec_jax.bert import BertConfig, Encoder, Table, gelu
 from erec_jax.corruption import Corrupted, corrupt, masked_count
 from erec_jax.packing import Inputs, Packed, Shape
-from erec_jax.sequences import MARKERS, NO_EVENT, Ids, Sequencer, Text
+from erec_jax.sequences import NO_EVENT, Ids, Sequencer, Text
 from erec_jax.settings import DaeLoss, Pretraining
 from erec_jax.training import Architecture, Labelled, choice_error, make_task
 
@@ -150,10 +150,10 @@ def pretraining_task(
     architecture, length = Architecture(Pretrainer, config), training.length
 
     # Any first side can meet any second side.
-    sides = list(zip(*pairs, strict=True))
-    tokens = min(length, MARKERS + sum(max(len(text.tokens) for text in side) for side in sides))
+    sides, markers = list(zip(*pairs, strict=True)), sequencer.vocabulary.markers
+    tokens = min(length, markers + sum(max(len(text.tokens) for text in side) for side in sides))
     events = [np.sort([(text.events[:length] >= 0).sum() for text in side]) for side in sides]
-    most_events = min(tokens - MARKERS, events[0][-1] + events[1][-1])
+    most_events = min(tokens - markers, events[0][-1] + events[1][-1])
     in_a_batch = events[0][-training.batch_size :].sum() + training.batch_size * events[1][-1]
     most_candidates = round_up(max(1, min(len(table), in_a_batch)), 64)
 
@@ -174,7 +174,7 @@ def pretraining_task(
         loss=functools.partial(pretraining_loss, architecture, training.dae_loss),
         count=len(pairs),
         sizes=sizes,
-        largest=Shape(tokens, 1, int(most_events) + 1, masked_count(tokens)),
+        largest=Shape(tokens, 1, int(most_events) + 1, masked_count(tokens - markers)),
         rows=rows,
         seed=seed,
         dev_every=training.probe_every,

@@ -30,6 +30,7 @@ from erec_jax.training import MODEL, Architecture, score
 from erec_jax.vocabulary import Vocabulary
 
 EMBEDDINGS, PRETRAINING, FINE_TUNING = "embeddings", "pretraining", "fine_tuning"
+INTERMEDIATE = "intermediate"
 VECTORS = Path(EMBEDDINGS, "vectors.npz")
 
 
@@ -42,10 +43,12 @@ class Kind:
     tagger: TaggerName
     alignment: Alignment
     dtype: Dtype
+    keep_head: bool = False
 
     @classmethod
     def of(cls, settings: dict[str, Any]) -> Self:
-        return cls(**{field.name: settings[field.name] for field in dataclasses.fields(cls)})
+        names = {field.name for field in dataclasses.fields(cls)}
+        return cls(**{name: value for name, value in settings.items() if name in names})
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,8 +16,6 @@ from erec_jax.vocabulary import Vocabulary
 
 Ids = Int[np.ndarray, " pieces"]
 NO_EVENT = -1
-# [CLS] and two [SEP].
-MARKERS = 3
 
 
 class Text(NamedTuple):
@@ -68,15 +66,21 @@ class Sequencer:
     def join(self, first: Text, second: Text, length: int = 0) -> Joined:
         """The pair. To fit `length`, the longer side loses its last piece again and again."""
         a, b = len(first.tokens), len(second.tokens)
-        if length and a + b > (room := length - MARKERS):
+        if length and a + b > (room := length - self.vocabulary.markers):
             a = min(a, max(room - b, (room + 1) // 2))
             b = room - a
-        cls, sep, none = [self.vocabulary.cls], [self.vocabulary.sep], [NO_EVENT]
+        marks, between = self.vocabulary, len(self.vocabulary.middle)
+        tokens = marks.cls, first.tokens[:a], marks.middle, second.tokens[:b], marks.sep
+        events = NO_EVENT, first.events[:a], [NO_EVENT] * between, second.events[:b], NO_EVENT
         return Joined(
-            np.concatenate([cls, first.tokens[:a], sep, second.tokens[:b], sep], dtype=np.int32),
-            np.repeat(np.array([0, 1], np.int32), [a + 2, b + 1]),
-            np.concatenate([none, first.events[:a], none, second.events[:b], none], dtype=np.int32),
+            np.hstack(tokens, dtype=np.int32),
+            np.repeat(np.array([0, marks.second_segment], np.int32), [1 + a + between, b + 1]),
+            np.hstack(events, dtype=np.int32),
         )
+
+    def count_cut(self, pairs: Iterable[tuple[Text, Text]], length: int) -> int:
+        markers = self.vocabulary.markers
+        return sum(0 < length < len(a.tokens) + len(b.tokens) + markers for a, b in pairs)
 
     def questions(self, questions: Sequence[Question], length: int = 0) -> "Encoded":
         """Each alternative of each question, cut to `length` if that is given."""
@@ -85,7 +89,7 @@ class Sequencer:
         for question in questions:
             pairs = [(texts[first], texts[second]) for first, second in question.pairs]
             alternatives.append([self.join(*pair, length) for pair in pairs])
-            cut += count_cut(pairs, length)
+            cut += self.count_cut(pairs, length)
             if (longest := max(len(each.tokens) for each in alternatives[-1])) > self.window:
                 raise UserError(
                     f"{question.where}: premise and choice take {longest:,} word pieces, and the "
@@ -101,7 +105,3 @@ class Encoded(NamedTuple):
     alternatives: list[list[Joined]]
     texts: dict[str, Text]
     pairs_cut: int
-
-
-def count_cut(pairs: Iterable[tuple[Text, Text]], length: int) -> int:
-    return sum(0 < length < len(a.tokens) + len(b.tokens) + MARKERS for a, b in pairs)

@@ -10,11 +10,14 @@ from erec_jax.data.records import Task
 from erec_jax.events import TaggerName
 from erec_jax.graph.settings import Embedding
 
-DATA_PATHS = ("train", "dev", "test", "pairs", "nli", "graph", "graph_vocabulary", "embeddings")
+GRAPH_PATHS = ("graph", "graph_vocabulary", "embeddings")
+DATA_PATHS = ("train", "dev", "test", "choices", "pairs", "nli", *GRAPH_PATHS)
 INPUTS = ("model", "init_from", "data.sample", *(f"data.{name}" for name in DATA_PATHS))
 
 Alignment = Literal["first", "all"]
 DaeLoss = Literal["softmax", "squared"]
+ChoiceLoss = Literal["margin", "cross_entropy"]
+Optimizer = Literal["bertadam", "adam", "adamw"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,11 +38,13 @@ class Data:
     max_pairs: Count
     max_graph_pairs: Count
     nli: str = ""
+    choices: str = ""
+    max_choices: Count = 0
 
 
 @dataclasses.dataclass(frozen=True)
 class EncoderTraining(Training):
-    optimizer: Literal["bertadam", "adam", "adamw"]
+    optimizer: Optimizer
     warmup: Share
 
 
@@ -47,18 +52,37 @@ class EncoderTraining(Training):
 class Pretraining(EncoderTraining):
     length: Annotated[int, Range(5)]
     dae_loss: DaeLoss
-    probe_every: Positive
+    probe_every: Count
     # CausalBERT's.
     margin: Amount = 0.37
 
 
 @dataclasses.dataclass(frozen=True)
-class FineTuning(EncoderTraining):
+class ChoiceTraining(EncoderTraining):
     # 0 follows the data.
     length: Count
-    loss: Literal["margin", "cross_entropy"]
+    loss: ChoiceLoss
     margin: Amount
+
+
+@dataclasses.dataclass(frozen=True)
+class FineTuning(ChoiceTraining):
     held_out: Share
+    keep: Literal["best", "last"] = "best"
+
+
+@dataclasses.dataclass(frozen=True)
+class Intermediate(ChoiceTraining):
+    epochs: Positive = 1
+    batch_size: Positive = 32
+    learning_rate: Amount = 2e-5
+    weight_decay: Amount = 0.01
+    clip_norm: Annotated[float, Range(1e-6)] = 1.0
+    optimizer: Optimizer = "adamw"
+    warmup: Share = 0.1
+    length: Count = 0
+    loss: ChoiceLoss = "cross_entropy"
+    margin: Amount = 0.37
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +102,8 @@ class Settings(Machine):
     pretraining: Pretraining
     copa: FineTuning
     sct: FineTuning
+    intermediate: Intermediate
+    keep_head: bool = False
 
     @property
     def fine_tuning(self) -> FineTuning:
@@ -94,3 +120,5 @@ LAST_STAGE = (
         if field.name != "held_out"
     ),
 )
+# Those that matter to no stage before the intermediate one.
+CHOICE_STAGES = (*LAST_STAGE, "intermediate", "keep_head", "data.choices", "data.max_choices")

@@ -1,4 +1,4 @@
-"""BERT's word pieces, with the characters that each one covers."""
+"""BERT's or RoBERTa's word pieces, with the characters that each one covers."""
 
 import collections
 import os
@@ -12,6 +12,7 @@ from coins_jax.core.files import local
 from coins_jax.core.tokenizing import verbatim
 
 SPECIAL = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+ROBERTA_SPECIAL = ("<pad>", "<unk>", "<s>", "</s>", "<mask>")
 
 
 class Vocabulary:
@@ -19,7 +20,14 @@ class Vocabulary:
         self.tokenizer = verbatim(tokenizer)
         ids = tokenizer.get_vocab()
         self.size = max(ids.values()) + 1
-        self.cls, self.sep, self.mask = ids["[CLS]"], ids["[SEP]"], ids["[MASK]"]
+        self.special = SPECIAL if "[CLS]" in ids else ROBERTA_SPECIAL
+        self.cls, self.sep, self.mask = (ids[token] for token in self.special[2:])
+        # RoBERTa parts two texts by a double separator, and has no second segment.
+        self.middle, self.second_segment = (
+            ([self.sep], 1) if self.special == SPECIAL else ([self.sep] * 2, 0)
+        )
+        # The tokens of a pair besides its texts.
+        self.markers = 2 + len(self.middle)
 
     @classmethod
     def load(cls, file: os.PathLike, options: Mapping[str, Any] | None = None) -> Self:

@@ -60,6 +60,17 @@ def identity(settings: Any, inputs: Collection[str], hashes: Mapping[str, str]) 
     return kept | {f"content of {key}": digest for key, digest in hashes.items()}
 
 
+def defaults(settings: Any) -> dict[str, Any]:
+    """By dotted key: the values that hold where a config or a stored run lacks the key."""
+    found = {}
+    for field in dataclasses.fields(settings):
+        if dataclasses.is_dataclass(value := getattr(settings, field.name)):
+            found[field.name] = defaults(value)
+        elif field.default is not dataclasses.MISSING:
+            found[field.name] = field.default
+    return dict(flatten(found))
+
+
 def split_spec(spec: str) -> list[str]:
     """The file and the preset of `FILE[:PRESET]`."""
     return re.split(r":(?!//)", spec + ":")[:2]

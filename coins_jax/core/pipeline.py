@@ -32,6 +32,8 @@ class Pipeline:
     config: Mapping[str, Any]
     # What a continued run must share with the first. It reads every input, the weights too.
     identity: Callable[[], Mapping[str, Any]]
+    # Of the settings that a stored run may lack.
+    defaults: Mapping[str, Any]
     # The text of each file beside the stages' folders.
     texts: Mapping[str, Callable[[], str]]
     # For results.json: what was run, and on which data.
@@ -72,7 +74,8 @@ class Pipeline:
         with hosts.catching_sigterm(), contextlib.ExitStack() as held:
 
             def begin() -> list[str]:
-                held.enter_context(stages.claim(workdir, config, [*self.texts, *names]))
+                outputs = [*self.texts, *names]
+                held.enter_context(stages.claim(workdir, config, outputs, self.defaults))
                 pending = stages.plan(workdir, self.stages, code, redo=redo, reuse=reuse)
                 self._announce(workdir, pending)
                 for name, text in self.texts.items() if pending else ():
@@ -94,6 +97,7 @@ class Pipeline:
             for at, stage in enumerate(self.stages):
                 if stage.name in pending:
                     run(at, stage)
+                    runtime.release_memory()
             return hosts.on_leader(end)
 
     def describe_data(self) -> None:

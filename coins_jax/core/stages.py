@@ -92,8 +92,13 @@ def require_finished(workdir: Path, stage: str) -> None:
 
 
 @contextlib.contextmanager
-def claim(workdir: Path, config: Mapping[str, Any], outputs: Sequence[str]) -> Iterator[None]:
-    """Holds `workdir` for the run with `config["identity"]`, if it is new or this run's own."""
+def claim(
+    workdir: Path, config: Mapping[str, Any], outputs: Sequence[str], defaults: Mapping[str, Any]
+) -> Iterator[None]:
+    """Holds `workdir` for the run with `config["identity"]`, if it is new or this run's own.
+
+    `defaults` stand for settings that are newer than the workdir.
+    """
     if not (workdir / CONFIG).exists():
         for name in (RESULTS, PREDICTIONS, REPORT, *outputs):
             if (workdir / name).exists():
@@ -104,7 +109,8 @@ def claim(workdir: Path, config: Mapping[str, Any], outputs: Sequence[str]) -> I
             stored = read_run_config(workdir, config["system"])
             if stored.get("export"):
                 raise UserError(f"{workdir} is an export; give it as init_from, not as --workdir")
-            _require_same(workdir, stored["identity"], config["identity"])
+            implied = {key: defaults[key] for key in config["identity"] if key in defaults}
+            _require_same(workdir, implied | stored["identity"], config["identity"])
         else:
             write_json(workdir / CONFIG, {"format_version": FORMAT_VERSION, **config})
         yield

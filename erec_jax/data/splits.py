@@ -11,6 +11,7 @@ from coins_jax.core.batching import draw
 from coins_jax.core.datasets import for_split
 from coins_jax.core.errors import UserError
 from coins_jax.core.files import hash_texts
+from erec_jax.data.pairs import pair_files
 from erec_jax.data.questions import read_questions, require_answers
 from erec_jax.data.records import Question
 from erec_jax.settings import DATA_PATHS, Settings
@@ -24,6 +25,8 @@ class Splits:
     train: list[Question]
     dev: list[Question]
     test: list[Question]
+    # For the intermediate stage.
+    choices: list[Question]
     # The keys of the pairs that no corpus may hold.
     held_out: set[str]
     # Sizes, hashes and what was removed, for results.json.
@@ -110,8 +113,23 @@ def build_splits(settings: Settings) -> Splits:
     train = apart(pool, "train", dev, "dev")
     held_out = {pair.key for question in dev + test for pair in question.revealing_pairs()}
 
+    wanted = {"train": train, "dev": dev, "test": test}
+    if data.choices:
+        named["choices"] = [
+            question
+            for file in pair_files(data.choices)
+            for question in read_questions(str(file), task)
+        ]
+        require_answers(named["choices"])
+        wanted["choices"] = [
+            question
+            for question in _without(named["choices"], dev + test)
+            if held_out.isdisjoint(pair.key for pair in question.revealing_pairs())
+        ]
+        removed["choices_in_dev_or_test"] = len(named["choices"]) - len(wanted["choices"])
+
     splits = {}
-    for name, questions in (("train", train), ("dev", dev), ("test", test)):
+    for name, questions in wanted.items():
         if not questions:
             raise UserError(
                 f"the {name} split is empty once the splits are kept apart; give data.{name} "
@@ -129,7 +147,7 @@ def build_splits(settings: Settings) -> Splits:
         },
         "removed": removed,
     }
-    return Splits(**splits, held_out=held_out, report=report)
+    return Splits(**{"choices": []} | splits, held_out=held_out, report=report)
 
 
 def _content_hash(questions: Sequence[Question]) -> str:

@@ -31,6 +31,7 @@ def train(tmp_path):
                 Stage("second", work, outputs=("second.txt",)),
             ],
             config={"system": "coins"},
+            defaults={},
             identity=lambda: {"seed": 0, "training.rate": 1, "content of data": "a"} | given,
             texts={},
             run={"dtype": dtype},

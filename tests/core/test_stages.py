@@ -29,7 +29,7 @@ def run_all(workdir, code="v1", failing=None, redo=None, reuse=False):
         return {}
 
     pipeline = [Stage(name, work) for name in "abc"]
-    with stages.claim(workdir, CONFIG, "abc"):
+    with stages.claim(workdir, CONFIG, "abc", {}):
         for stage in stages.plan(workdir, pipeline, code, redo=redo, reuse=reuse):
             stages.run(workdir, stage, code)
     return ran
@@ -59,7 +59,7 @@ def test_a_folder_of_other_things_is_left_alone(tmp_path):
 
 
 def test_a_workdir_in_use_is_refused(tmp_path):
-    with stages.claim(tmp_path, CONFIG, ()), pytest.raises(UserError, match="in use"):
+    with stages.claim(tmp_path, CONFIG, (), {}), pytest.raises(UserError, match="in use"):
         run_all(tmp_path)
 
 

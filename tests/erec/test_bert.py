@@ -15,6 +15,7 @@ from erec_references import (
     VOCAB,
     WITH_EVENTS,
     as_torch,
+    converted,
     numpy_encoder,
     random_sequence,
     shaken,
@@ -27,6 +28,8 @@ from hypothesis import strategies as st
 from coins_jax.core.errors import UserError
 from coins_jax.core.layers import Dropout
 from erec_jax import bert, pretrained
+from erec_jax.choice import Chooser, with_scorer
+from erec_jax.graph.vectors import Vectors
 from erec_jax.packing import Packed, Shape
 from erec_jax.pretraining import Pretrainer
 from erec_jax.sequences import Sequencer
@@ -96,6 +99,58 @@ def test_real_weights_match_pytorch_heads_included():
     assert_matches(transformers.BertForPreTraining.from_pretrained(name), sequences, got, atol=1e-4)
 
 
+@torch.no_grad()
+def test_real_roberta_matches_pytorch_from_text_to_masked_words():
+    name, pair = "FacebookAI/roberta-base", ("Zoë had dropped the cup.", "It shattered!")
+    found, vectors = pretrained.find(name), Vectors(["drop", "shatter"], np.eye(2, dtype="f"))
+    sequencer = Sequencer(found.vocabulary, found.config.window, vectors, "textblob", "first")
+    sequence = sequencer.join(*sequencer.texts(pair).values())
+    assert (
+        sequence.tokens.tolist()
+        == transformers.AutoTokenizer.from_pretrained(name)(*pair).input_ids
+    )
+    verbs = sequence.tokens[sequence.events >= 0].tolist()
+    assert found.vocabulary.tokenizer.decode(verbs) == " dropped shattered"
+    assert len(sequencer.join(*sequencer.texts(pair).values(), length=8).tokens) == 8
+
+    architecture = Architecture(Pretrainer, found.config)
+    plain = sequence._replace(events=sequence.events.clip(max=-1))
+    params = architecture.start_from(found.params(), 0)
+    ((states, words, _),) = unpacked(architecture, params, [plain], NO_TABLE)
+    reference = transformers.RobertaForMaskedLM.from_pretrained(name)
+    want = reference(**as_torch(sequence), output_hidden_states=True)
+    np.testing.assert_allclose(states, want.hidden_states[-1][0], atol=1e-4)
+    np.testing.assert_allclose(words, want.logits[0], atol=1e-3)
+
+
+@torch.no_grad()
+def test_a_roberta_goes_back_to_pytorch():
+    config = dataclasses.replace(PLAIN, family="roberta", segments=1)
+    architecture = Architecture(Chooser, config)
+    params, sequence = shaken(architecture.start_from({}, 0)), SEQUENCES[0]
+    sequence = sequence._replace(
+        segments=0 * sequence.segments, events=sequence.events.clip(max=-1)
+    )
+    published = transformers.AutoConfig.for_model(**pretrained.published_config(config))
+    model = transformers.AutoModelForMultipleChoice.from_config(published).eval()
+    tensors = pretrained.to_tensors(params, config)
+    model.load_state_dict({name: torch.tensor(tensor) for name, tensor in tensors.items()})
+    got = architecture.bind(params).scores(
+        Packed([[sequence]], SHAPE).inputs(), NO_TABLE, Dropout()
+    )
+    want = model(as_torch(sequence)["input_ids"][None]).logits
+    assert got[0, 0] == pytest.approx(want.item(), abs=1e-5)
+
+
+@torch.no_grad()
+def test_a_kept_head_scores_as_pytorchs_next_sentence_head():
+    architecture = Architecture(Chooser, WITH_EVENTS)
+    params = architecture.start_from(with_scorer(converted(REFERENCE.state_dict())), seed=0)
+    got = architecture.bind(params).scores(Packed([SEQUENCES], SHAPE).inputs(), TABLE, Dropout())
+    logits = [REFERENCE(**as_torch(each)).seq_relationship_logits[0] for each in SEQUENCES]
+    np.testing.assert_allclose(got[0, :3], [yes - no for yes, no in logits], atol=1e-5)
+
+
 @settings(max_examples=15)
 @given(st.lists(st.integers(3, 12), min_size=1, max_size=4), st.sampled_from([0, 0.3, 1]))
 def test_the_k_encoder_matches_numpy(trained, lengths, event_share):
@@ -158,6 +213,9 @@ def test_a_folder_with_a_cased_vocab_txt_and_no_heads_loads(tmp_path):
 def test_other_models_and_incomplete_weights_are_refused(tmp_path):
     with pytest.raises(UserError, match="hidden_act=relu"):
         pretrained.find(save(torch_bert(hidden_act="relu"), tmp_path))
+    transformers.ElectraConfig().save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="model_type=electra; name a BERT or a RoBERTa"):
+        pretrained.find(str(tmp_path))
     save(REFERENCE, tmp_path)
     tensors = {"bert.embeddings.word_embeddings.weight": torch.zeros(VOCAB, 16)}
     safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")

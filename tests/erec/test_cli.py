@@ -8,8 +8,10 @@ import signal
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
+from runs import arrays
 
 import coins_jax.cli
 from erec_jax import corpus_stages, events
@@ -162,6 +164,43 @@ def test_init_from_skips_the_earlier_stages_and_stands_alone(workdir, tmp_path, 
     assert (
         run("predict", f"--model={tmp_path / 'next'}", f"--input={SAMPLE}/copa_test.csv")[0] == want
     )
+
+
+def test_choices_train_before_the_task_and_give_no_question_away(tmp_path, run, refused):
+    premise, one, two, *_ = (SAMPLE / "copa_test.csv").read_text().splitlines()[1].split(",")[-5:]
+    leaks = f"{two.upper()},{premise},No.,cause,1\n{premise},Yes.,{one},effect,1\n"
+    (tmp_path / "choices.csv").write_text(OWN + leaks)
+    first, export, second = (tmp_path / name for name in ("first", "export", "second"))
+    # At a rate of nil, fine-tuning ends with what it was given.
+    flags = [*TINY, *SPLITS, "--config.method=bert", "--config.copa.learning_rate=0"]
+    flags += [f"--config.data.choices={tmp_path}/choices.csv", "--config.intermediate.epochs=3"]
+    run(*flags, f"--workdir={first}")
+    found = results(first)
+    assert list(found["stages"]) == ["intermediate", "fine_tuning", "evaluation"]
+    assert found["data"]["removed"]["choices_in_dev_or_test"] == 2
+    assert found["data"]["splits"]["choices"]["size"] == 4
+    assert found["stages"]["intermediate"]["best_step"] == 3
+    jax.tree.map(np.testing.assert_array_equal, *arrays(first).values())
+
+    run("export", f"--model={first}", "--format=orbax", f"--output={export}")
+    flags += [f"--config.init_from={export}", f"--workdir={second}", "--config.seed=1"]
+    (tmp_path / "seen.csv").write_text(OWN.replace("It bloomed.", "It sang."))
+    seen = [f"--config.data.test={tmp_path}/seen.csv", "--config.data.choices="]
+    assert "seen.csv:2: init_from trained on a pair" in refused(*flags, *seen)
+    run(*flags)
+    assert list(results(second)["stages"]) == ["fine_tuning", "evaluation"]
+    assert (first / "predictions.jsonl").read_text() == (second / "predictions.jsonl").read_text()
+
+
+def test_a_run_that_lacks_later_settings_opens_and_goes_on(workdir, run, refused):
+    config, later = json.loads((workdir / "config.json").read_text()), "keep_head"
+    del config["settings"][later], config["identity"][later], config["architecture"]["family"]
+    (workdir / "config.json").write_text(json.dumps(config))
+    out, _ = run("predict", f"--model={workdir}", f"--input={SAMPLE}/copa_test.csv")
+    assert out == (workdir / "predictions.jsonl").read_text()
+    assert "keep_head was False, now True" in refused(*TINY, f"--workdir={workdir}")
+    _, err = run(*TINY, f"--workdir={workdir}", "--config.keep_head=False")
+    assert "Every stage has finished" in err
 
 
 def test_from_a_users_graph_and_four_questions_to_predictions(tmp_path, run):
