@@ -135,7 +135,6 @@ def _store(
 
 
 def _count_cut(run: Run, sets: Sequence[Sequence[str]]) -> dict[str, int]:
-    run.vocabulary.remember(text for texts in sets for text in texts)
     limit = run.settings.limits.rules
     if cut := sum(len(run.vocabulary.join_rules(texts)) > limit for texts in sets):
         logger.info("%d rule set(s) are longer than limits.rules=%d and are cut", cut, limit)

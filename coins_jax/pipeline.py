@@ -50,8 +50,6 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
     run = Run(workdir, settings, origin.architecture, origin.vocabulary, hardware)
     method = kind(run)
     annotated = {annotation.story for annotation in corpus.annotations if method.annotates}
-    stories = [*corpus.stories, *annotated]
-    run.vocabulary.remember(text for story in stories for text in story.sentences)
     for story in corpus.stories:
         method.check(story)
     for story in annotated:

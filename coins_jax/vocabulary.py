@@ -1,7 +1,7 @@
 """GPT-2's byte-level BPE with the added tokens: text to ids and back."""
 
-import array
 import dataclasses
+import functools
 import os
 from collections.abc import Iterable, Sequence
 from typing import Self
@@ -9,7 +9,6 @@ from typing import Self
 import numpy as np
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
 
-from coins_jax.core.batching import windows
 from coins_jax.core.errors import UserError
 from coins_jax.core.files import local
 from coins_jax.core.tokenizing import verbatim
@@ -26,7 +25,7 @@ class Vocabulary:
         ids = tokenizer.get_vocab()
         self.size = max(ids.values()) + 1
         self.marks = Markers(*(ids[token] for token in (END, *ADDED)))
-        self._known: dict[str, bytes] = {"": b""}
+        self._word = functools.lru_cache(2**18)(self._encode_word)
 
     @classmethod
     def load(cls, *files: os.PathLike) -> Self:
@@ -46,19 +45,13 @@ class Vocabulary:
 
     def encode(self, text: str) -> Tokens:
         """One sentence or rule, with one leading space. No text gives no tokens."""
-        if (known := self._known.get(text)) is None:
-            known = self._encode_all([text])[0]
-        return np.frombuffer(known, np.int32)
+        # GPT-2 cuts a text before each space anyway, and a corpus has few different words.
+        words = text.split(" ") if text else []
+        return np.frombuffer(b"".join(map(self._word, words)), np.int32)
 
-    def remember(self, texts: Iterable[str]) -> None:
-        """Encodes a corpus in batches, on all cores, for `encode` to look up."""
-        for window in windows(set(texts) - self._known.keys(), 8192):
-            self._known.update(zip(window, self._encode_all(window), strict=True))
-
-    def _encode_all(self, texts: Sequence[str]) -> list[bytes]:
-        spaced = [f" {text}" for text in texts]
-        found = self.tokenizer.encode_batch_fast(spaced, add_special_tokens=False)
-        return [array.array("i", each.ids).tobytes() for each in found]
+    def _encode_word(self, word: str) -> bytes:
+        found = self.tokenizer.encode(f" {word}", add_special_tokens=False)
+        return np.array(found.ids, np.int32).tobytes()
 
     def decode(self, tokens: Tokens) -> str:
         return " ".join(self.tokenizer.decode(unpad(tokens).tolist()).split())

@@ -6,11 +6,14 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 from references import from_torch, torch_gpt2, vocabulary
 from tokenizers import Tokenizer
 
 from coins_jax import gpt2, layouts, packing, pretrained
 from coins_jax.core.errors import UserError
+from coins_jax.core.sentences import clean
 from coins_jax.packing import Pair
 from coins_jax.recursion import write
 from coins_jax.training import LanguageLoss, pack_for_scoring
@@ -155,6 +158,11 @@ class TestRealWeights:
         assert (words.marks.end, *words.marks.added) == tuple(range(50256, 50264))
         want = reference(torch.tensor(ids[None]).long()).logits[0].detach()
         np.testing.assert_allclose(logits(model, ids)[:, :50257], want, rtol=0, atol=1e-3)
+
+    @given(st.text("ab sd't.1_>(é\u4e2d\U0001f600[SEP]", min_size=1).map(clean).filter(bool))
+    def test_word_by_word_gives_the_tokens_of_the_whole_text(self, real, text):
+        whole = real[1].tokenizer.encode(f" {text}", add_special_tokens=False)
+        assert real[1].encode(text).tolist() == whole.ids
 
     def test_added_tokens_leave_the_loss_unchanged(self, real):
         model, words, reference = real

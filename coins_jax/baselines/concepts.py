@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse
 from jaxtyping import Array, Bool, Int
 
-from coins_jax.core.batching import round_up, windows
+from coins_jax.core.batching import round_up
 from coins_jax.core.words import find_words, lemmas
 from coins_jax.data.conceptnet import Triple
 from coins_jax.vocabulary import Vocabulary
@@ -73,10 +73,8 @@ def build(triples: Iterable[Triple], vocabulary: Vocabulary, seen: set[str]) -> 
                 edges.add((head, _TYPE_OF[relation], tail))
             elif f"*{relation}" in _TYPE_OF:
                 edges.add((tail, _TYPE_OF[f"*{relation}"], head))
-    tokens: dict[str, int] = {}
-    for words in windows(sorted({word for edge in edges for word in edge[::2]}), 8192):
-        vocabulary.remember(words)
-        tokens |= {w: int(ids[0]) for w in words if len(ids := vocabulary.encode(w)) == 1}
+    words = sorted({word for edge in edges for word in edge[::2]})
+    tokens = {word: int(ids[0]) for word in words if len(ids := vocabulary.encode(word)) == 1}
     node = {word: at for at, word in enumerate(tokens)}
     return {
         "names": list(tokens),

@@ -83,8 +83,6 @@ class Coins(Method):
                 return run.params(ANNOTATOR, ANNOTATOR)
             return start.pretrained()
 
-        sets = (texts for story in silver.values() for texts in story.values())
-        run.vocabulary.remember(text for texts in sets for text in texts)
         trainer = self._trainer(corpus, lambda story: silver[story.key])
         return trainer.train(lambda: {name: initial(name) for name in self.model_names}, folder)
 

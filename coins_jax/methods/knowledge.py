@@ -62,7 +62,6 @@ class _OnSentences(PlainGPT2):
         if most := settings.knowledge.max_sentences:
             texts = draw(texts, texts, most + held_out, seed)
         dev = set(draw(texts, texts, min(max(1, held_out), len(texts) - 1), seed))
-        vocabulary.remember(texts)
         for text in texts:
             if len(vocabulary.encode(text)) >= self.run.config.window:
                 raise UserError(f"{text[:60]!r}... is longer than the model's window; shorten it")
