@@ -96,7 +96,6 @@ def choice_task(
     dev: Labelled,
     seed: int,
     loss: trainer.Loss = choice_loss,
-    keeps_last: bool = False,
 ) -> trainer.Task:
     architecture = Architecture(Chooser, config)
     sizes = [packing.size(question) for question in train.alternatives]
@@ -117,5 +116,4 @@ def choice_task(
         largest=Shape(*np.max(sizes, axis=0).tolist()),
         rows=rows,
         seed=seed,
-        dev_every=0 if keeps_last else None,
     )

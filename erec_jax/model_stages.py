@@ -6,12 +6,13 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import optax
 from etils.epath import Path
 from jaxtyping import PyTree
 
 from coins_jax.core import files, hosts
 from coins_jax.core.stages import COUNTS, PREDICTIONS
-from coins_jax.core.trainer import Task, Trainer
+from coins_jax.core.trainer import LAST_STEP_ONLY, Task, Trainer
 from erec_jax import evaluation
 from erec_jax.choice import Chooser, choice_task, with_scorer
 from erec_jax.corpus_stages import Tagged, read_tagged
@@ -71,30 +72,36 @@ class ModelStages:
         return self.intermediate().train(self._latest_params, folder)
 
     def intermediate(self) -> Prepared:
-        settings, questions = self.settings, self.splits.choices
-        return self._choosing(questions, settings.intermediate, settings.upstream_seed, True)
+        stage, seed = self.settings.intermediate, self.settings.upstream_seed
+        return self._choosing(self.splits.choices, stage, seed, dev_every=LAST_STEP_ONLY)
 
     def fine_tune(self, folder: Path) -> dict[str, Any]:
         return self.fine_tuning().train(self._latest_params, folder)
 
     def fine_tuning(self) -> Prepared:
-        stage, seed = self.settings.fine_tuning, self.settings.seed
-        return self._choosing(self.splits.train, stage, seed, stage.keep == "last")
+        stage, changes = self.settings.fine_tuning, {}
+
+        def averaged(params: dict[str, PyTree]) -> dict[str, PyTree]:
+            return optax.incremental_update({MODEL: self._latest_params()}, params, stage.average)
+
+        if stage.average and (self.splits.choices or self.origin.knows_choices):
+            changes = {"outcome": averaged, "dev_every": LAST_STEP_ONLY}
+        return self._choosing(self.splits.train, stage, self.settings.seed, **changes)
 
     def _latest_params(self) -> PyTree:
         params = upstream_params(self.run) if upstream_stage(self.run) else self.origin.params()
         return with_scorer(params) if self.settings.keep_head else params
 
     def _choosing(
-        self, questions: Sequence[Question], stage: ChoiceTraining, seed: int, keeps_last: bool
+        self, questions: Sequence[Question], stage: ChoiceTraining, seed: int, **changes: Any
     ) -> Prepared:
+        """`changes` are to the trainer's task."""
         run = self.run
         encoded = run.sequencer.questions(questions, stage.length)
         report = self._report("training questions", encoded.texts.values(), encoded.pairs_cut)
         train = Labelled(encoded.alternatives, [question.answer for question in questions])
-        task = choice_task(
-            run.config, run.table, stage, train, self._dev(), seed, run.method.loss, keeps_last
-        )
+        task = choice_task(run.config, run.table, stage, train, self._dev(), seed, run.method.loss)
+        task = dataclasses.replace(task, **changes)
         return self._prepared(Architecture(Chooser, run.config), task, report)
 
     def evaluate(self, folder: Path) -> dict[str, Any]:

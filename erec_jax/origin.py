@@ -32,6 +32,8 @@ class Origin(NamedTuple):
     vocabulary: Vocabulary
     params: Callable[[], PyTree]
     hash: Callable[[], str]
+    # Whether it has been through the intermediate stage.
+    knows_choices: bool = False
 
 
 def open_earlier_run(settings: Settings, splits: Splits, hardware: Hardware) -> Run:
@@ -78,8 +80,9 @@ def trained_pairs(run: Run) -> set[str]:
 
 def find_origin(settings: Settings, splits: Splits, earlier: Run | None) -> Origin:
     if earlier:
-        digest = functools.partial(stages.outcome_hash, earlier.workdir, upstream_stage(earlier))
-        return Origin(earlier.bert, earlier.vocabulary, lambda: upstream_params(earlier), digest)
+        stage, params = upstream_stage(earlier), functools.partial(upstream_params, earlier)
+        digest = functools.partial(stages.outcome_hash, earlier.workdir, stage)
+        return Origin(earlier.bert, earlier.vocabulary, params, digest, stage == INTERMEDIATE)
     if settings.model == "random":
         vocabulary = Vocabulary.learn(
             (t for q in splits.train for t in (q.premise, *q.choices)), 1000

@@ -20,7 +20,7 @@ from erec_jax.data.questions import question_to_json
 from erec_jax.data.splits import Splits, build_splits, with_sample
 from erec_jax.graph.vectors import Vectors, read_vectors
 from erec_jax.model_stages import ModelStages
-from erec_jax.origin import find_origin, open_earlier_run, upstream_stage
+from erec_jax.origin import find_origin, open_earlier_run
 from erec_jax.run import (
     EMBEDDINGS,
     FINE_TUNING,
@@ -73,7 +73,7 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
     elif earlier and method.has_events:
         found = vectors()
         pipeline.append(Stage(EMBEDDINGS, lambda _: write_vectors(workdir, lambda: found)))
-    if splits.choices and not (earlier and upstream_stage(earlier) == INTERMEDIATE):
+    if splits.choices and not origin.knows_choices:
         pipeline.append(
             Stage(
                 INTERMEDIATE,

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int, Key, PyTree
 from coins_jax.core import trainer
 from coins_jax.core.batching import round_up
 from coins_jax.core.layers import MASKED, Dropout, LayerNorm, Linear, contract, project
+from coins_jax.core.trainer import LAST_STEP_ONLY
 from coins_jax.core.work import Work
 from erec_jax import packing
 from erec_jax.bert import BertConfig, Encoder, Table, gelu
@@ -177,5 +178,5 @@ def pretraining_task(
         largest=Shape(tokens, 1, int(most_events) + 1, masked_count(tokens - markers)),
         rows=rows,
         seed=seed,
-        dev_every=training.probe_every,
+        dev_every=training.probe_every or LAST_STEP_ONLY,
     )

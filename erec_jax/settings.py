@@ -68,7 +68,8 @@ class ChoiceTraining(EncoderTraining):
 @dataclasses.dataclass(frozen=True)
 class FineTuning(ChoiceTraining):
     held_out: Share
-    keep: Literal["best", "last"] = "best"
+    # The share of the intermediate stage's weights in the final ones.
+    average: Share = 0.0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -132,12 +132,9 @@ def make_task(
     largest: Shape,
     rows: Callable[[np.ndarray, Shape, int], PyTree],
     seed: int,
-    dev_every: int | None = None,
+    dev_every: int = 0,
 ) -> trainer.Task:
-    """Trains on `count` examples. `rows` packs a step's choice of them; `sizes` measures it.
-
-    Dev data chooses among the ends of epochs, or every `dev_every` steps; 0 keeps the last step.
-    """
+    """Trains on `count` examples. `rows` packs a step's choice of them; `sizes` measures it."""
     steps_per_epoch = math.ceil(count / training.batch_size)
     steps = training.epochs * steps_per_epoch
     # Sampled with one seed, so that runs with other seeds share their compiled step.
@@ -154,7 +151,7 @@ def make_task(
         max_rows=min(count, training.batch_size),
         steps_per_epoch=steps_per_epoch,
         dev=lambda params, hardware: {MODEL: float(dev_error(params[MODEL], hardware))},
-        dev_every=steps_per_epoch if dev_every is None else dev_every or steps,
+        dev_every=dev_every or steps_per_epoch,
         seed=seed,
         work=lambda rows: rows.work,
         dtype=architecture.config.dtype,

@@ -7,6 +7,7 @@ gradient clipping and its own optimiser state.
 import dataclasses
 import functools
 import logging
+import sys
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -37,6 +38,8 @@ logger = logging.getLogger(__name__)
 # Rows carry weights that already hold the whole batch's denominator, so passes simply add up, and
 # a row of zeros must add nothing.
 Loss = Callable[..., Float[Array, " rows"]]
+# As `dev_every`, which leaves dev data nothing to choose.
+LAST_STEP_ONLY = sys.maxsize
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +63,8 @@ class Task:
     constants: tuple[PyTree, ...] = ()
     # Rows that keep a CPU busy. The fewer, the less of a step's last pass is padding.
     cpu_rows: int = 1
+    # From the parameters in training to those that are scored on dev and kept.
+    outcome: Callable[[dict[str, PyTree]], dict[str, PyTree]] = dict
 
 
 class State(NamedTuple):
@@ -209,6 +214,12 @@ class Trainer:
             minutes = (time.monotonic() - saved_at) / 60
             return hosts.must_stop(), minutes >= self.hardware.checkpoint_minutes
 
+        def score(step: int, params: dict[str, PyTree]) -> None:
+            value = curves.add("dev", task.measure, step, task.dev(params, self.hardware))
+            logger.info("%s: dev %s %.3f at step %d", folder.name, task.measure, value, step)
+            hosts.each(curves.flush)
+            progress.offer(step, params, value)
+
         limit = matmul_speed(task.dtype) * self.hardware.mesh.size
         with Curves(folder, done, task.steps, limit) as curves:
             for step in range(done + 1, task.steps + 1):
@@ -224,13 +235,7 @@ class Trainer:
                     if not _is_finite(state):
                         raise diverged(folder, "the update is not finite", step)
                 if scoring:
-                    values = task.dev(state.params, self.hardware)
-                    value = curves.add("dev", task.measure, step, values)
-                    logger.info(
-                        "%s: dev %s %.3f at step %d", folder.name, task.measure, value, step
-                    )
-                    hosts.each(curves.flush)
-                    progress.offer(step, state.params, value)
+                    score(step, task.outcome(state.params))
                 if saving:
                     progress.save(step, state)
                     saved_at = time.monotonic()

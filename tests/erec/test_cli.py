@@ -1,6 +1,7 @@
 """The commands as users run them, with the tiny preset."""
 
 import ast
+import functools
 import io
 import json
 import shutil
@@ -171,8 +172,7 @@ def test_choices_train_before_the_task_and_give_no_question_away(tmp_path, run, 
     leaks = f"{two.upper()},{premise},No.,cause,1\n{premise},Yes.,{one},effect,1\n"
     (tmp_path / "choices.csv").write_text(OWN + leaks)
     first, export, second = (tmp_path / name for name in ("first", "export", "second"))
-    # At a rate of nil, fine-tuning ends with what it was given.
-    flags = [*TINY, *SPLITS, "--config.method=bert", "--config.copa.learning_rate=0"]
+    flags = [*TINY, *SPLITS, "--config.method=bert", "--config.copa.epochs=1"]
     flags += [f"--config.data.choices={tmp_path}/choices.csv", "--config.intermediate.epochs=3"]
     run(*flags, f"--workdir={first}")
     found = results(first)
@@ -180,10 +180,17 @@ def test_choices_train_before_the_task_and_give_no_question_away(tmp_path, run, 
     assert found["data"]["removed"]["choices_in_dev_or_test"] == 2
     assert found["data"]["splits"]["choices"]["size"] == 4
     assert found["stages"]["intermediate"]["best_step"] == 3
-    jax.tree.map(np.testing.assert_array_equal, *arrays(first).values())
+
+    run(*flags, f"--workdir={tmp_path / 'whole'}", "--config.copa.average=0")
+    (averaged, start), (tuned, _) = (arrays(each).values() for each in (first, tmp_path / "whole"))
+    want = jax.tree.map(lambda a, b: (a + b) / 2, start, tuned)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-7), averaged, want)
+    assert (
+        0 < abs(tuned["model"]["score"]["kernel"] - start["model"]["score"]["kernel"]).max() < 0.01
+    )
 
     run("export", f"--model={first}", "--format=orbax", f"--output={export}")
-    flags += [f"--config.init_from={export}", f"--workdir={second}", "--config.seed=1"]
+    flags += [f"--config.init_from={export}", f"--workdir={second}"]
     (tmp_path / "seen.csv").write_text(OWN.replace("It bloomed.", "It sang."))
     seen = [f"--config.data.test={tmp_path}/seen.csv", "--config.data.choices="]
     assert "seen.csv:2: init_from trained on a pair" in refused(*flags, *seen)
