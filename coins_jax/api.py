@@ -17,6 +17,7 @@ from coins_jax.data import silver, stories
 from coins_jax.data.records import Story
 from coins_jax.data.steering import RulesByPosition, steer
 from coins_jax.gpt2 import GPT2
+from coins_jax.layouts import shows_rules
 from coins_jax.methods import method_of
 from coins_jax.methods.base import Completion
 from coins_jax.methods.coins import Coins
@@ -88,7 +89,7 @@ class Model:
         """The story without its gold sentences, if the model can complete it as asked."""
         if story.steering:
             self._coins("steering")
-            if self.run.settings.sentence_input == "no_rules_no_ending":
+            if not shows_rules(self.run.settings.sentence_input):
                 raise UserError(f"{story.where}: this model reads no rules; leave them out")
         self.method.check(hidden := story.without_gold())
         return hidden

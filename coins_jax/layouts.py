@@ -18,7 +18,8 @@ from coins_jax.core.configs import Amount, Positive, Range
 PAD = -1
 Tokens = Int[Any, " length"]
 # What the sentence model is shown. "Ending" is all that follows the gap.
-SentenceInput = Literal["full", "rules_only", "no_ending", "no_rules_no_ending"]
+Ablation = Literal["rules_only", "no_ending", "no_rules_no_ending"]
+SentenceInput = Literal["full", "no_rules", Ablation]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +82,10 @@ def rule_prompt(story: Tokens, sentence: Tokens, relation: int, marks: Markers) 
     return xp.concat([story, sentence, xp.asarray([(marks.effect, marks.cause)[relation]])])
 
 
+def shows_rules(shown: SentenceInput) -> bool:
+    return shown not in ("no_rules", "no_rules_no_ending")
+
+
 def sentence_prompt(
     slots: Int[Any, "slots width"],
     missing: Bool[Any, " slots"],
@@ -90,12 +95,14 @@ def sentence_prompt(
 ) -> Tokens:
     """`[EFFECT] E [CAUSE] C [EOK]` and the context, less any relation that has no subject."""
     xp = slots.__array_namespace__()
-    present = (rule_subjects(slots, missing) >= 0) & (shown != "no_rules_no_ending")
+    present = (rule_subjects(slots, missing) >= 0) & shows_rules(shown)
     knowledge = [
         xp.where(present[relation], xp.concat([xp.asarray([marker]), rules[relation]]), PAD)
         for relation, marker in enumerate((marks.effect, marks.cause))
     ]
-    end = {"full": len(slots), "rules_only": 0}.get(shown, xp.argmax(missing))
+    end = {"full": len(slots), "no_rules": len(slots), "rules_only": 0}.get(
+        shown, xp.argmax(missing)
+    )
     story = context(xp.where(xp.arange(len(slots))[:, None] < end, slots, PAD), missing, marks)
     return xp.concat([*knowledge, xp.asarray([marks.eok]), story])
 

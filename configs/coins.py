@@ -45,7 +45,7 @@ def get_config(preset: str = "") -> ConfigDict:
     config.dropout = 0.1
     config.added_token_boost = 10.0
     config.warm_start = True
-    config.sentence_input = "full"  # Or rules_only, no_ending, no_rules_no_ending.
+    config.sentence_input = "full"  # Or no_rules, rules_only, no_ending, no_rules_no_ending.
     config.analyses = asdict(Analyses())
 
     # The baselines. A method's section of `for_method` replaces the values above.

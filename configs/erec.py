@@ -59,12 +59,13 @@ def get_config(preset: str = "") -> ConfigDict:
     config.sct.update(loss="cross_entropy", held_out=0.1, optimizer="adamw", average=0.0)
 
     # A method's section replaces the values above.
+    published = {"optimizer": "bertadam", "learning_rate": 2e-5}
     config.for_method = {
-        "causal_bert": {"pretraining": {"learning_rate": 2e-5}},
+        "causal_bert": {"pretraining": published},
         "trans_bert": {
             "task": "sct",
             "data": {"max_pairs": 0},
-            "pretraining": {"epochs": 3, "learning_rate": 2e-5, "length": 128},
+            "pretraining": published | {"epochs": 3, "length": 128},
             "sct": {"optimizer": "bertadam"},
         },
     }

@@ -48,7 +48,9 @@ def test_the_published_commands_accept_their_data(real_data, tmp_path, monkeypat
 @pytest.mark.parametrize(("system", "folder"), [("coins", "docs"), ("erec", "docs/erec")])
 def test_every_setting_is_described(system, folder):
     page = (ROOT / folder / "configuration.md").read_text()
-    section = r"^(annotator|training|knowledge(?=.[^m])|embedding|pretraining|copa|sct)\."
+    section = (
+        r"^(annotator|training|knowledge(?=.[^m])|embedding|pretraining|intermediate|copa|sct)\."
+    )
     keys = {re.sub(section, "", key) for key in read_config(system, ROOT / "configs")}
     assert not [key for key in keys if f"`{key}`" not in page]
 

@@ -101,6 +101,7 @@ def test_what_a_method_lacks_is_refused_before_anything_is_written(
     [
         ("full", "[EFFECT] e [CAUSE] c [EOK] [SOS] a b [SEP] d [EOS]"),
         ("rules_only", "[EFFECT] e [CAUSE] c [EOK] [SOS] [EOS]"),
+        ("no_rules", "[EOK] [SOS] a b [SEP] d [EOS]"),
         ("no_rules_no_ending", "[EOK] [SOS] a b [EOS]"),
         ("no_ending", "[EFFECT] e [CAUSE] c [EOK] [SOS] a b [EOS]"),
     ],

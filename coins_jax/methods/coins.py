@@ -20,7 +20,7 @@ from coins_jax.data.records import Story
 from coins_jax.data.silver import RuleSets
 from coins_jax.data.splits import Corpus
 from coins_jax.gpt2 import GPT2
-from coins_jax.layouts import PAD, SentenceInput, Tokens
+from coins_jax.layouts import PAD, Ablation, SentenceInput, Tokens, shows_rules
 from coins_jax.likelihood import likelihoods
 from coins_jax.methods.base import Completion, Likelihoods, Method, Outputs, Step, to_completion
 from coins_jax.recursion import Stepper
@@ -170,9 +170,9 @@ class Coins(Method):
         if silver := self._silver_rules(stories, folder):
             perplexities["ppl_oracle"] = gold(silver)
             found["oracle"] = Outputs(written("oracle", silver), {})
-        for shown in get_args(SentenceInput)[1:] if wanted.ablations else ():
+        for shown in get_args(Ablation) if wanted.ablations else ():
             # A first step's rules do not depend on the sentence model, and unseen ones need none.
-            unseen = shown == "no_rules_no_ending"
+            unseen = not shows_rules(shown)
             given: GivenRules = [[((), ())] * len(steps) if unseen else steps[:1] for steps in own]
             found[shown] = Outputs(written(shown, given, shown), {"ppl": gold(own, shown)})
         if wanted.other_rules:
