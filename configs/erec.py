@@ -44,19 +44,18 @@ def get_config(preset: str = "") -> ConfigDict:
     }
     config.embedding = dataclasses.asdict(Embedding())
 
-    shared = {"optimizer": "bertadam", "warmup": 0.1, "weight_decay": 0.01, "clip_norm": 1.0}
+    shared = {"optimizer": "adamw", "warmup": 0.1, "weight_decay": 0.01, "clip_norm": 1.0}
     config.pretraining = shared | {"epochs": 1, "batch_size": 32, "learning_rate": 2e-5}
-    config.pretraining.update(optimizer="adamw", probe_every=0)
-    config.pretraining.update(length=40, dae_loss="softmax", margin=0.37)
+    config.pretraining.update(length=40, dae_loss="softmax", probe_every=0, margin=0.37)
 
     config.intermediate = dataclasses.asdict(Intermediate())  # Runs if data.choices is named.
 
     # Fine-tuning takes the section that `task` names.
     shared |= {"epochs": 3, "length": 0, "margin": 0.37}
     config.copa = shared | {"batch_size": 40, "learning_rate": 3e-5}
-    config.copa.update(loss="margin", held_out=0.2, average=0.5)
+    config.copa.update(loss="margin", held_out=0.2, optimizer="bertadam", average=0.5)
     config.sct = shared | {"batch_size": 20, "learning_rate": 1e-5}
-    config.sct.update(loss="cross_entropy", held_out=0.1, optimizer="adamw", average=0.0)
+    config.sct.update(loss="cross_entropy", held_out=0.1, average=0.0)
 
     # A method's section replaces the values above.
     published = {"optimizer": "bertadam", "learning_rate": 2e-5}

@@ -1,4 +1,4 @@
-"""The stages that run BERT: pre-training, training on choices, and evaluation."""
+"""The stages that run BERT: pre-training, the intermediate stage, fine-tuning and evaluation."""
 
 import collections
 import dataclasses
@@ -84,7 +84,7 @@ class ModelStages:
         def averaged(params: dict[str, PyTree]) -> dict[str, PyTree]:
             return optax.incremental_update({MODEL: self._latest_params()}, params, stage.average)
 
-        if stage.average and (self.splits.choices or self.origin.knows_choices):
+        if stage.average and (self.splits.choices or self.origin.choices):
             changes = {"outcome": averaged, "dev_every": LAST_STEP_ONLY}
         return self._choosing(self.splits.train, stage, self.settings.seed, **changes)
 

@@ -32,8 +32,8 @@ class Origin(NamedTuple):
     vocabulary: Vocabulary
     params: Callable[[], PyTree]
     hash: Callable[[], str]
-    # Whether it has been through the intermediate stage.
-    knows_choices: bool = False
+    # The hash of the `data.choices` that it has trained on, if any.
+    choices: str = ""
 
 
 def open_earlier_run(settings: Settings, splits: Splits, hardware: Hardware) -> Run:
@@ -82,7 +82,9 @@ def find_origin(settings: Settings, splits: Splits, earlier: Run | None) -> Orig
     if earlier:
         stage, params = upstream_stage(earlier), functools.partial(upstream_params, earlier)
         digest = functools.partial(stages.outcome_hash, earlier.workdir, stage)
-        return Origin(earlier.bert, earlier.vocabulary, params, digest, stage == INTERMEDIATE)
+        identity = stages.read_run_config(earlier.workdir)["identity"]
+        choices = identity.get("content of data.choices", "")
+        return Origin(earlier.bert, earlier.vocabulary, params, digest, choices)
     if settings.model == "random":
         vocabulary = Vocabulary.learn(
             (t for q in splits.train for t in (q.premise, *q.choices)), 1000

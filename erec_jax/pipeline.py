@@ -73,7 +73,7 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
     elif earlier and method.has_events:
         found = vectors()
         pipeline.append(Stage(EMBEDDINGS, lambda _: write_vectors(workdir, lambda: found)))
-    if splits.choices and not origin.knows_choices:
+    if splits.choices and splits.report["inputs"]["choices"] != origin.choices:
         pipeline.append(
             Stage(
                 INTERMEDIATE,

@@ -197,6 +197,9 @@ def test_choices_train_before_the_task_and_give_no_question_away(tmp_path, run, 
     run(*flags)
     assert list(results(second)["stages"]) == ["fine_tuning", "evaluation"]
     assert (first / "predictions.jsonl").read_text() == (second / "predictions.jsonl").read_text()
+    (tmp_path / "choices.csv").write_text(OWN.replace("Bo", "Al"))
+    run(*flags, f"--workdir={tmp_path / 'more'}")
+    assert "intermediate" in results(tmp_path / "more")["stages"]
 
 
 def test_a_run_that_lacks_later_settings_opens_and_goes_on(workdir, run, refused):
