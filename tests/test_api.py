@@ -93,6 +93,7 @@ def test_a_given_rule_reaches_the_sentence_model_verbatim(model):
         ]
     )
     options = {"limit": limits.sentence, "beam": limits.beam, "rules": False}
+    options["penalty"] = limits.repeat_penalty
     tokens = write(model.method.models[1], layouts.stack([prompt]), marks, **options)
     assert steered["generated"][0] == vocabulary.decode(np.asarray(tokens[0]))
     assert steered["generated"][0] != plain["generated"][0]

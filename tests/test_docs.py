@@ -22,6 +22,7 @@ MAINS = {"coins-jax": coins_jax.cli.main, "erec-jax": erec_jax.cli.main}
 def expanded(script):
     """The shell runs the script, and stand-ins print each command's arguments."""
     stand_ins = "".join(f'{name}() {{ printf "%q " {name} "$@"; echo; }}\n' for name in MAINS)
+    stand_ins += "python() { :; }\n"
     printed = subprocess.check_output(["bash", "-c", stand_ins + script], text=True)
     return list(map(shlex.split, printed.splitlines()))
 
@@ -35,8 +36,9 @@ def test_the_published_commands_accept_their_data(real_data, tmp_path, monkeypat
         command, "_train", lambda plan, job, _: runs.append((plan.system, job)) or True
     )
     for system, *flags in expanded(script):
-        small = {"sweep": ["--seeds=0"], "train": ["--config=erec:tiny", "--dry_run"]}
-        assert MAINS[system]([*flags, *small.get(flags[0], [])]) == 0, capsys.readouterr().err
+        small = {"sweep": ["--seeds=0"], "train": [f"--config={system[:-4]}:tiny", "--dry_run"]}
+        if flags[0] != "evaluate":  # A dry run leaves no model.
+            assert MAINS[system]([*flags, *small.get(flags[0], [])]) == 0, capsys.readouterr().err
     by_method = {job.overrides["method"]: (system, job) for system, job in runs}
     assert len(by_method) == 12
     for system, job in by_method.values():
