@@ -16,7 +16,7 @@ from coins_jax.data.splits import SAMPLE
 
 TINY = ["--config=coins:tiny", "--config.dtype=float32"]
 STORIES = [f"--config.data.{name}={SAMPLE / name}.csv" for name in ("train", "dev", "test")]
-TEXT_METRICS = ["bleu1", "bleu2", "rouge_l", "distinct2", "distinct3"]
+TEXT_METRICS = ["bleu1", "bleu2", "rouge_l", "distinct2", "distinct3", "words", "repeats"]
 PROMPTS = [
     "Ann baked a cake. It smelled good. [MASK] Everyone asked for more.",
     "Zoë left. [MASK:3] She came back.",
@@ -69,7 +69,7 @@ def test_the_run_says_what_it_used_and_shows_what_it_made(first_run):
     for expected in ("written", "effect:", "bleu1", "upper bound", "coins-jax complete --model="):
         assert expected in done.stdout
     results = read(workdir / "results.json")
-    assert list(results["test"]) == [*TEXT_METRICS, "words", "repeats", "ppl", "ppl_oracle"]
+    assert list(results["test"]) == [*TEXT_METRICS, "ppl", "ppl_oracle"]
     assert list(results["oracle"]) == TEXT_METRICS
     low, high = results["intervals"]["test"]["ppl"]
     assert low < results["test"]["ppl"] < high
@@ -165,7 +165,7 @@ def test_ready_rules_skip_the_annotator(workdir, run, refused, tmp_path):
     results = read(tmp_path / "run/results.json")
     assert list(results["stages"]) == ["silver", "joint", "generation", "metrics"]
     assert "oracle" not in results
-    assert list(results["test"]) == [*TEXT_METRICS, "words", "repeats", "ppl"]
+    assert list(results["test"]) == [*TEXT_METRICS, "ppl"]
     assert not results["data"]["bundled_sample"]
 
 
@@ -205,7 +205,7 @@ def test_the_gpt2_baseline_learns_a_few_stories_by_heart(run, tmp_path):
     )
     results = read(tmp_path / "run/results.json")
     assert list(results["stages"]) == ["training", "generation", "metrics"]
-    assert list(results["test"]) == [*TEXT_METRICS, "words", "repeats", "ppl"]
+    assert list(results["test"]) == [*TEXT_METRICS, "ppl"]
     out = run("complete", f"--model={tmp_path}/run", f"--input={tmp_path}/train.tsv")
     assert [json.loads(line)["story"] for line in out.splitlines()] == stories * 40
 

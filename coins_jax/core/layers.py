@@ -157,7 +157,8 @@ class Linear(nnx.Module):
     def prepare_for_decoding(self) -> None:
         """Stores the kernel once in the type and layout that each decoding step would want."""
         kernel = self.kernel[...].astype(self.dtype)
-        self.transposed, self.decodes = _streams_weights(self.dtype), True
+        # A CPU reads [outputs, inputs] the faster, in either type.
+        self.transposed, self.decodes = backend() == "cpu", True
         self.kernel = nnx.Param(kernel.T if self.transposed else kernel)
 
 

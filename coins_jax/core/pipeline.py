@@ -97,7 +97,6 @@ class Pipeline:
             for at, stage in enumerate(self.stages):
                 if stage.name in pending:
                     run(at, stage)
-                    runtime.release_memory()
             return hosts.on_leader(end)
 
     def describe_data(self) -> None:

@@ -1,6 +1,5 @@
 """The machine a command runs on: compile cache, allocator, default precision and speed."""
 
-import ctypes
 import functools
 import logging
 import os
@@ -12,6 +11,7 @@ import absl.logging
 import fsspec.config
 import jax
 
+from coins_jax.core import heap
 from coins_jax.core.configs import Dtype
 from coins_jax.core.layers import contract
 from coins_jax.core.mesh import backend
@@ -30,7 +30,7 @@ def configure() -> None:
 def tune() -> None:
     """Process-wide settings, for entry points to call before JAX starts its threads."""
     if platform.libc_ver()[0] == "glibc":
-        _keep_freed_memory()
+        heap.keep_freed_memory()
     # On a GPU, trying out kernels for every product takes minutes, and picks others at each start.
     untuned = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
     if untuned not in (flags := os.environ.get("XLA_FLAGS", "")):
@@ -42,19 +42,6 @@ def tune() -> None:
         jax.config.update("jax_compilation_cache_dir", str(cache / "coins-jax"))
         # A command runs dozens of small programs too, and these add up to seconds.
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-
-
-def _keep_freed_memory() -> None:
-    """Has glibc reuse large blocks. Mapped anew, each step's temporaries fault in page by page."""
-    trim_threshold, mmap_max, arena_max = -1, -4, -8
-    for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
-        ctypes.CDLL(None).mallopt(option, value)
-
-
-def release_memory() -> None:
-    """Hands freed pages back, for when the next work will not fit the holes that the last left."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def resolve_dtype(dtype: Dtype) -> str:

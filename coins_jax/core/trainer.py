@@ -29,7 +29,7 @@ from coins_jax.core.mesh import (
     state_shardings,
 )
 from coins_jax.core.passes import Hardware, Passes, into_passes, row_count, rows_per_pass
-from coins_jax.core.runtime import matmul_speed, release_memory
+from coins_jax.core.runtime import matmul_speed
 from coins_jax.core.work import Work
 
 logger = logging.getLogger(__name__)
@@ -207,7 +207,6 @@ class Trainer:
         latest = progress.resume()
         state = latest.restore(self.shapes, self.shardings) if latest else self.start(initial())
         done, saved_at = int(state.step), time.monotonic()
-        release_memory()
 
         def take_stock(step: int, losses: Mapping[str, Array]) -> tuple[bool, bool]:
             curves.add_step(step, losses, *self.work(step - 1))
@@ -230,7 +229,6 @@ class Trainer:
                 saving = not is_last and (stopping or overdue or step % task.steps_per_epoch == 0)
                 if scoring or saving:
                     hosts.each(curves.flush)
-                    release_memory()
                     # A step's loss is taken before its update, so it does not vouch for this.
                     if not _is_finite(state):
                         raise diverged(folder, "the update is not finite", step)
@@ -242,7 +240,5 @@ class Trainer:
                     if stopping:
                         logger.info("%s: saved at step %d", folder.name, step)
                         raise Stopped
-                if scoring or saving or step == done + 1:
-                    release_memory()
         summary = {"steps": task.steps, "best_step": progress.best_step}
         return summary | {f"dev_{task.measure}": progress.lowest}
