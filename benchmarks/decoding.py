@@ -16,7 +16,7 @@ from tqdm import tqdm
 from coins_jax import gpt2, layouts, rules
 from coins_jax.core.batching import map_in_batches
 from coins_jax.core.work import Work
-from coins_jax.data.records import Story
+from coins_jax.data.records import RELATIONS, Story
 from coins_jax.layouts import PAD, unpad
 from coins_jax.methods.base import Completion
 from coins_jax.methods.coins import Coins
@@ -69,35 +69,35 @@ def beam(inputs: Inputs) -> Contest:
 def _peer_loop(
     sequencer: Sequencer, rule_search: Search, sentence_search: Search, stories: Sequence[Story]
 ) -> list[list[str]]:
-    """The recursion on the host, each step for all stories at once."""
+    """The recursion on the host, each step for all stories at once. It returns the first rules."""
     marks, limits = sequencer.marks, sequencer.limits
     views = [sequencer.view(story.without_gold(), story.missing) for story in stories]
     views = [
         View(np.pad(s, [(0, 0), (0, limits.sentence)], constant_values=PAD), m) for s, m in views
     ]
     not_in_rules = [token for token in marks.added if token != marks.rule]
+    steps = []
     while live := [view for view in views if view.missing.any()]:
         prompts = [
             sequencer.rule_prompt(v, *request) for v in live for request in rules.requests(v)
         ]
-        sets = iter(
+        rule_sets = [
             layouts.whole_rules(tokens, limits.rules, marks)
             if len(tokens) == limits.rules
             else tokens
             for tokens in rule_search(
                 prompts, limits.for_rules, limits.rules, marks.end, not_in_rules
             )
-        )
+        ]
+        steps.append(rule_sets)
+        sets = iter(rule_sets)
         prompts = [
             unpad(layouts.sentence_prompt(*v, [next(sets), next(sets)], marks)) for v in live
         ]
         written = sentence_search(prompts, limits.beam, limits.sentence, marks.end, marks.added)
         for (slots, missing), tokens in zip(live, written, strict=True):
             slots[missing.argmax(), : len(tokens)], missing[missing.argmax()] = tokens, False
-    return [
-        [sequencer.vocabulary.decode(view.slots[slot]) for slot in story.missing]
-        for view, story in zip(views, stories, strict=True)
-    ]
+    return list(map(sequencer.vocabulary.decode_rules, steps[0]))
 
 
 def _recursion(inputs: Inputs, count: int, target: float) -> Contest:
@@ -120,7 +120,7 @@ def _recursion(inputs: Inputs, count: int, target: float) -> Contest:
             return method.complete(stories(number)[:1], min(run.batch_size, count))
         options = {"size": method.size, "batch_size": run.batch_size, "bar": tqdm(disable=True)}
         written[number] = map_in_batches(method.complete, stories(number), **options)
-        return [completion["generated"] for completion in written[number]]
+        return [found["steps"][0][kind] for found in written[number] for kind in RELATIONS]
 
     def flops(number: int) -> float:
         """The least that these outputs need: each prompt, and a full beam up to each one's end."""
@@ -156,9 +156,8 @@ def _recursion(inputs: Inputs, count: int, target: float) -> Contest:
         return {name: functools.partial(runner, name) for name in rule}
 
     def compare(mine: list[list[str]], theirs: list[list[str]]) -> str:
-        # The peer has no penalty for repeats, and most of those come in a second sentence.
-        same = sum(a[0] == b[0] for a, b in zip(mine, theirs, strict=True))
-        return f"{same} of {count} stories have the same first sentence"
+        # The peer has no penalty for repeats, so the two part at the first sentence.
+        return f"{sum(map(list.__eq__, mine, theirs))} of {len(mine)} first rule sets are the same"
 
     most = 1 if count > 1 and DEVICE == "cpu" else 15
     return Contest("stories/s", count, target, ours, settings, compare, flops, most_rounds=most)
