@@ -39,8 +39,8 @@ QUESTIONS = 500
 
 
 def _stages(inputs: Inputs) -> tuple[ModelStages, Corpus]:
-    """The default run on COPA and e-CARE. Its event vectors are zero, which takes no less work."""
-    values = defaults("erec") | {
+    """BERT's run on COPA and e-CARE. Its event vectors are zero, which takes no less work."""
+    values = defaults("erec:bert") | {
         "data.train": inputs.path("copa/copa-dev.xml", SAMPLE / "copa_train.csv"),
         "data.pairs": inputs.path("ecare/train.jsonl", SAMPLE / "pairs.csv"),
         "data.max_pairs": 2000,

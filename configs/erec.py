@@ -12,7 +12,7 @@ def get_config(preset: str = "") -> ConfigDict:
     config = ConfigDict()
     config.method = "erec"  # Or no_events, bert, causal_bert, trans_bert.
     config.task = "copa"  # Or sct.
-    config.model = "google-bert/bert-base-uncased"
+    config.model = "FacebookAI/roberta-base"
     config.init_from = ""
     config.seed = 0
     config.upstream_seed = 0
@@ -20,6 +20,7 @@ def get_config(preset: str = "") -> ConfigDict:
     config.tagger = "textblob"  # Or spacy.
     config.alignment = "first"  # Or all: the word pieces of a verb that carry its event.
     config.dropout = 0.1
+    config.pooling = "auto"  # Or cls, blank: where a pair is scored.
     config.keep_head = True  # The scorer starts as the next-sentence head.
 
     config.data = {
@@ -48,14 +49,14 @@ def get_config(preset: str = "") -> ConfigDict:
     config.pretraining = shared | {"epochs": 1, "batch_size": 32, "learning_rate": 2e-5}
     config.pretraining.update(length=40, dae_loss="softmax", probe_every=0, margin=0.37)
 
-    config.intermediate = dataclasses.asdict(Intermediate())  # Runs if data.choices is named.
+    # Runs if data.choices is named.
+    config.intermediate = dataclasses.asdict(Intermediate(average=0.5))
 
     # Fine-tuning takes the section that `task` names.
-    shared |= {"epochs": 3, "length": 0, "margin": 0.37}
-    config.copa = shared | {"batch_size": 40, "learning_rate": 3e-5}
-    config.copa.update(loss="margin", held_out=0.2, optimizer="bertadam", average=0.5)
-    config.sct = shared | {"batch_size": 20, "learning_rate": 1e-5}
-    config.sct.update(loss="cross_entropy", held_out=0.1, average=0.0)
+    shared |= {"batch_size": 20, "learning_rate": 2e-5, "length": 0}
+    shared |= {"loss": "cross_entropy", "margin": 0.37}
+    config.copa = shared | {"epochs": 3, "held_out": 0.2, "average": 0.25}
+    config.sct = shared | {"epochs": 2, "held_out": 0.1, "average": 0.0}
 
     # A method's section replaces the values above.
     published = {"optimizer": "bertadam", "learning_rate": 2e-5}
@@ -79,14 +80,23 @@ def get_config(preset: str = "") -> ConfigDict:
     return config
 
 
+def _bert(config: ConfigDict) -> None:
+    config.model, config.intermediate.average = "google-bert/bert-base-uncased", 0.0
+    config.copa.update(batch_size=40, learning_rate=3e-5, optimizer="bertadam")
+    config.copa.update(loss="margin", average=0.5)
+    config.sct.update(epochs=3, learning_rate=1e-5)
+
+
 def _paper(config: ConfigDict) -> None:
+    _bert(config)
     config.data.update(sample=False, split="7:3", max_pairs=30_000)
     config.pretraining.update(optimizer="bertadam", learning_rate=5e-5, probe_every=10)
-    config.keep_head, config.copa.average = False, 0.0
+    config.pooling, config.keep_head, config.copa.average = "cls", False, 0.0
     config.copa.length, config.sct.length = 40, 128
 
 
 def _tiny(config: ConfigDict) -> None:
+    _bert(config)
     config.model = "random"
     config.embedding.update(width=16, samples=20_000, walks=4, epochs=1)
     special = (section.pretraining for section in config.for_method.values())
@@ -94,4 +104,4 @@ def _tiny(config: ConfigDict) -> None:
         stage.learning_rate = 1e-3
 
 
-PRESETS = {"": lambda config: None, "paper": _paper, "tiny": _tiny}
+PRESETS = {"": lambda config: None, "bert": _bert, "paper": _paper, "tiny": _tiny}

@@ -5,7 +5,7 @@ from ml_collections import ConfigDict
 
 def get_config(preset: str = "") -> ConfigDict:
     config = ConfigDict()
-    config.system = "erec"
+    config.system, config.preset = "erec", "bert"
     config.title = "EREC, Table 2: what the events add on COPA"
     config.columns = [("accuracy", "Accuracy")]
     config.against = "EREC"

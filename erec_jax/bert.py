@@ -41,6 +41,8 @@ class BertConfig:
     epsilon: float = 1e-12
     # Or roberta, which differs only in its checkpoints and its tokenizer.
     family: str = "bert"
+    # Pairs are pooled at a blank between their texts, and not at [CLS].
+    cloze: bool = False
     # 0 is plain BERT.
     event_width: int = 0
     dropout: float = 0.1
@@ -144,6 +146,17 @@ class Layer(nnx.Module):
         return self.norm(a + dropout(self.mlp_out(hidden))), events
 
 
+class Head(nnx.Module):
+    """Dense, GELU and LayerNorm: the step before a product with a table."""
+
+    def __init__(self, config: BertConfig, outputs: int, rngs: nnx.Rngs):
+        self.dense = Linear(config.width, outputs, config.dtype, rngs)
+        self.norm = LayerNorm(outputs, config.epsilon)
+
+    def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch outputs"]:
+        return self.norm(gelu(self.dense(x)))
+
+
 class Encoder(nnx.Module):
     def __init__(self, config: BertConfig, rngs: nnx.Rngs):
         self.remat = config.remat
@@ -153,7 +166,11 @@ class Encoder(nnx.Module):
         )
         self.norm = LayerNorm(config.width, config.epsilon)
         self.layers = nnx.List([Layer(config, layer, rngs) for layer in range(config.layers)])
-        self.pooler = Linear(config.width, config.width, config.dtype, rngs)
+        self.pooler = (
+            Head(config, config.width, rngs)
+            if config.cloze
+            else Linear(config.width, config.width, config.dtype, rngs)
+        )
 
     def __call__(
         self,
@@ -180,7 +197,8 @@ class Encoder(nnx.Module):
         return last(at_places(x, places), x, at_places(mask, places), events, dropout)[0]
 
     def pool(self, states: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-        return jnp.tanh(self.pooler(states))
+        pooled = self.pooler(states)
+        return pooled if isinstance(self.pooler, Head) else jnp.tanh(pooled)
 
 
 def _event_stream(inputs: Inputs, table: Table) -> EventStream:

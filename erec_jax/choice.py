@@ -29,7 +29,7 @@ class Chooser(nnx.Module):
     def scores(
         self, inputs: Inputs, table: Table, dropout: Dropout
     ) -> Float[Array, "rows sequences"]:
-        pooled = self.encoder.pool(self.encoder(inputs, table, inputs.starts, dropout))
+        pooled = self.encoder.pool(self.encoder(inputs, table, inputs.scored, dropout))
         return self.score(dropout(pooled))[..., 0]
 
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from erec_jax.sequences import NO_EVENT, Ids, Joined, Sequencer, Text
-from erec_jax.vocabulary import Vocabulary
+from erec_jax.sequences import NO_EVENT, Joined, Sequencer, Text
+from erec_jax.vocabulary import Ids, Vocabulary
 
 MASKED_SHARE = 0.15
 
@@ -44,7 +44,7 @@ def corrupt(
     candidates = np.unique(events[events != NO_EVENT])
     batch = []
     for index, partner, sequence in zip(chosen, partners, sequences, strict=True):
-        tokens, places = _mask(sequence.tokens, sequencer.vocabulary, rng)
+        tokens, places = _mask(sequence, sequencer.vocabulary, rng)
         # Many causes share an effect: the same text from another pair still follows.
         is_swapped = not np.array_equal(pairs[index][1].tokens, pairs[partner][1].tokens)
         shown = _damage(sequence.events, candidates, event_rng)
@@ -61,8 +61,12 @@ def _partner(index: int, count: int, rng: np.random.Generator) -> int:
     return (index + int(rng.integers(1, count))) % count if rng.random() < 0.5 else index
 
 
-def _mask(tokens: Ids, vocabulary: Vocabulary, rng: np.random.Generator) -> tuple[Ids, Ids]:
-    ordinary = np.flatnonzero((tokens != vocabulary.cls) & (tokens != vocabulary.sep))
+def _mask(sequence: Joined, vocabulary: Vocabulary, rng: np.random.Generator) -> tuple[Ids, Ids]:
+    tokens = sequence.tokens
+    is_marker = np.isin(tokens, [vocabulary.cls, vocabulary.sep])
+    if blank := sequence.scored_at:
+        is_marker[blank + 1 - len(vocabulary.middle) : blank + 1] = True
+    ordinary = np.flatnonzero(~is_marker)
     places = rng.choice(ordinary, masked_count(len(ordinary)), replace=False)
     fate, masked = rng.random(len(places)), tokens.copy()
     random_pieces = rng.integers(vocabulary.size, size=len(places))

@@ -43,6 +43,11 @@ def huggingface(run: Run, folder: Path) -> None:
             "transformers has no class for EREC's K-Encoder, and without it the scores would be "
             "wrong; use --format=orbax or stablehlo, or export a run of a method without events"
         )
+    if run.bert.cloze:
+        raise UserError(
+            "transformers' models for multiple choice score at [CLS], and this one at a blank; "
+            "use --format=orbax or stablehlo, or export a run with pooling=cls"
+        )
     names = (f"{name}_token" for name in ("pad", "unk", "cls", "sep", "mask"))
     tokenizer = dict(zip(names, run.vocabulary.special, strict=True)) | {
         "model_input_names": ["input_ids", "token_type_ids", "attention_mask"],
@@ -70,7 +75,7 @@ def _one_pair_a_row(
         positions=places,
         segments=segments.clip(0),
         sequence=(tokens >= 0).astype(jnp.int32),
-        starts=places[:, :1],
+        scored=places[:, :1],
         event_places=places,
         event_ids=events + 1,
         event_live=(events != NO_EVENT) | (places == 0),
@@ -81,8 +86,13 @@ def stablehlo(run: Run, folder: Path) -> None:
     chooser = Architecture(Chooser, run.config)
 
     def scorer(params: PyTree, *pairs: Array) -> Float[Array, " pairs"]:
-        model = chooser.bind(params[MODEL])
-        return model.scores(_one_pair_a_row(*pairs), params["event_table"], Dropout())[:, 0]
+        inputs, is_valid = _one_pair_a_row(*pairs), jnp.array(True)
+        if run.bert.cloze:
+            is_blank = pairs[0] == run.vocabulary.mask
+            inputs = inputs._replace(scored=is_blank.argmax(1, keepdims=True))
+            is_valid = is_blank.sum(1) == 1
+        scores = chooser.bind(params[MODEL]).scores(inputs, params["event_table"], Dropout())
+        return jnp.where(is_valid, scores[:, 0], jnp.nan)
 
     shape = jax.export.symbolic_shape("pairs, length", constraints=[f"length <= {run.bert.window}"])
     params = {MODEL: run.params, "event_table": run.table}
@@ -98,6 +108,7 @@ def stablehlo(run: Run, folder: Path) -> None:
         dtype=run.config.dtype,
         tagger=run.kind.tagger,
         alignment=run.kind.alignment,
+        pooling="blank" if run.bert.cloze else "cls",
     )
 
 

@@ -34,7 +34,7 @@ class Inferrer(nnx.Module):
     def __call__(
         self, inputs: Inputs, table: Table, dropout: Dropout
     ) -> Float[Array, "rows sequences 3"]:
-        pooled = self.encoder.pool(self.encoder(inputs, table, inputs.starts, dropout))
+        pooled = self.encoder.pool(self.encoder(inputs, table, inputs.scored, dropout))
         return self.relation(dropout(pooled))
 
 

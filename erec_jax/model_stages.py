@@ -79,14 +79,10 @@ class ModelStages:
         return self.fine_tuning().train(self._latest_params, folder)
 
     def fine_tuning(self) -> Prepared:
-        stage, changes = self.settings.fine_tuning, {}
-
-        def averaged(params: dict[str, PyTree]) -> dict[str, PyTree]:
-            return optax.incremental_update({MODEL: self._latest_params()}, params, stage.average)
-
-        if stage.average and (self.splits.choices or self.origin.choices):
-            changes = {"outcome": averaged, "dev_every": LAST_STEP_ONLY}
-        return self._choosing(self.splits.train, stage, self.settings.seed, **changes)
+        stage = self.settings.fine_tuning
+        if not (self.splits.choices or self.origin.choices):
+            stage = dataclasses.replace(stage, average=0)
+        return self._choosing(self.splits.train, stage, self.settings.seed)
 
     def _latest_params(self) -> PyTree:
         params = upstream_params(self.run) if upstream_stage(self.run) else self.origin.params()
@@ -101,8 +97,15 @@ class ModelStages:
         report = self._report("training questions", encoded.texts.values(), encoded.pairs_cut)
         train = Labelled(encoded.alternatives, [question.answer for question in questions])
         task = choice_task(run.config, run.table, stage, train, self._dev(), seed, run.method.loss)
-        task = dataclasses.replace(task, **changes)
-        return self._prepared(Architecture(Chooser, run.config), task, report)
+        chooser = Architecture(Chooser, run.config)
+
+        def averaged(params: dict[str, PyTree]) -> dict[str, PyTree]:
+            start = chooser.start_from(self._latest_params(), seed)
+            return optax.incremental_update({MODEL: start}, params, stage.average)
+
+        if stage.average:
+            changes |= {"outcome": averaged, "dev_every": LAST_STEP_ONLY}
+        return self._prepared(chooser, dataclasses.replace(task, **changes), report)
 
     def evaluate(self, folder: Path) -> dict[str, Any]:
         questions = self.splits.test

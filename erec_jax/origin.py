@@ -1,5 +1,6 @@
 """The model that a run starts from: published, random, or what an earlier run fine-tuned from."""
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from coins_jax.core.stages import HISTORY
 from erec_jax import methods, pretrained
 from erec_jax.bert import BertConfig
 from erec_jax.choice import Chooser
+from erec_jax.cloze import Cloze
 from erec_jax.corpus_stages import read_tagged
 from erec_jax.data.splits import Splits
 from erec_jax.run import INTERMEDIATE, PRETRAINING, Run, digests
@@ -45,7 +47,9 @@ def open_earlier_run(settings: Settings, splits: Splits, hardware: Hardware) -> 
             f"init_from={workdir} did not run stage 2 or train on data.choices before its "
             "fine-tuning, or had an init_from itself; name another workdir"
         )
-    for key in ("method", "tagger", "alignment", "upstream_seed"):
+    stored.setdefault("pooling", "cls")
+    chosen = ["pooling"] * (settings.pooling != "auto")
+    for key in ("method", "tagger", "alignment", "upstream_seed", *chosen):
         if stored[key] != getattr(settings, key):
             raise UserError(f"init_from={workdir} has {key}={stored[key]}; set the same here")
     earlier = Run.open(workdir, INTERMEDIATE if has_choices else PRETRAINING, hardware=hardware)
@@ -85,6 +89,20 @@ def find_origin(settings: Settings, splits: Splits, earlier: Run | None) -> Orig
         identity = stages.read_run_config(earlier.workdir)["identity"]
         choices = identity.get("content of data.choices", "")
         return Origin(earlier.bert, earlier.vocabulary, params, digest, choices)
+    origin = _untrained(settings, splits)
+    # BERT scores best at [CLS], which its next-sentence head has learnt to read.
+    suits_blank = origin.bert.family == "roberta" and settings.task == "copa"
+    if settings.pooling == "cls" or (settings.pooling == "auto" and not suits_blank):
+        return origin
+    vocabulary = Cloze(origin.vocabulary.tokenizer)
+    return origin._replace(
+        bert=dataclasses.replace(origin.bert, cloze=True),
+        vocabulary=vocabulary,
+        params=lambda: (params := origin.params()) and vocabulary.with_heads(params),
+    )
+
+
+def _untrained(settings: Settings, splits: Splits) -> Origin:
     if settings.model == "random":
         vocabulary = Vocabulary.learn(
             (t for q in splits.train for t in (q.premise, *q.choices)), 1000

@@ -32,8 +32,8 @@ class Inputs(NamedTuple):
     segments: Int[Array | np.ndarray, "rows tokens"]
     # Which sequence of its row a token belongs to, from 1.
     sequence: Int[Array | np.ndarray, "rows tokens"]
-    # Where each sequence's [CLS] lies.
-    starts: Int[Array | np.ndarray, "rows sequences"]
+    # Where each sequence is pooled: at its [CLS], or at its blank.
+    scored: Int[Array | np.ndarray, "rows sequences"]
     event_places: Int[Array | np.ndarray, "rows events"]
     # Rows of the event table, whose row 0 is the zero vector.
     event_ids: Int[Array | np.ndarray, "rows events"]
@@ -106,7 +106,7 @@ class Packed:
             positions=self.spread(list(map(np.arange, lengths)), shape.tokens),
             segments=self.spread([sequence.segments for sequence in sequences], shape.tokens),
             sequence=self.spread(list(map(np.full, lengths, self.rank + 1)), shape.tokens),
-            starts=self.spread(self.starts, shape.sequences),
+            scored=self.places([np.array([each.scored_at]) for each in sequences], shape.sequences),
             event_places=self.places(places, shape.events),
             event_ids=self.spread(ids, shape.events),
             event_live=self.spread(live, shape.events, bool),

@@ -13,27 +13,17 @@ from jaxtyping import Array, Float, Int, Key, PyTree
 
 from coins_jax.core import trainer
 from coins_jax.core.batching import round_up
-from coins_jax.core.layers import MASKED, Dropout, LayerNorm, Linear, contract, project
+from coins_jax.core.layers import MASKED, Dropout, Linear, contract, project
 from coins_jax.core.trainer import LAST_STEP_ONLY
 from coins_jax.core.work import Work
 from erec_jax import packing
-from erec_jax.bert import BertConfig, Encoder, Table, gelu
+from erec_jax.bert import BertConfig, Encoder, Head, Table
 from erec_jax.corruption import Corrupted, corrupt, masked_count
 from erec_jax.packing import Inputs, Packed, Shape
-from erec_jax.sequences import NO_EVENT, Ids, Sequencer, Text
+from erec_jax.sequences import NO_EVENT, Sequencer, Text
 from erec_jax.settings import DaeLoss, Pretraining
 from erec_jax.training import Architecture, Labelled, choice_error, make_task
-
-
-class Head(nnx.Module):
-    """Dense, GELU and LayerNorm: the step before a product with a table."""
-
-    def __init__(self, config: BertConfig, outputs: int, rngs: nnx.Rngs):
-        self.dense = Linear(config.width, outputs, config.dtype, rngs)
-        self.norm = LayerNorm(outputs, config.epsilon)
-
-    def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch outputs"]:
-        return self.norm(gelu(self.dense(x)))
+from erec_jax.vocabulary import Ids
 
 
 class Pretrainer(nnx.Module):
@@ -55,7 +45,7 @@ class Pretrainer(nnx.Module):
         self, inputs: Inputs, table: Table, dropout: Dropout
     ) -> Float[Array, "rows sequences"]:
         """How much likelier it is that the second sentence follows than that it does not."""
-        states = self.encoder(inputs, table, inputs.starts, dropout)
+        states = self.encoder(inputs, table, inputs.scored, dropout)
         logits = self.next_sentence(self.encoder.pool(states))
         return logits[..., 0] - logits[..., 1]
 
@@ -121,13 +111,13 @@ def pretraining_loss(
     table: Table,
 ) -> Float[Array, " rows"]:
     model, inputs = architecture.bind(params), rows.inputs
-    places = [inputs.starts, rows.masked_places, *([inputs.event_places] if model.events else [])]
+    places = [inputs.scored, rows.masked_places, *([inputs.event_places] if model.events else [])]
     dropout = Dropout(architecture.config.dropout, keys)
     states = model.encoder(inputs, table, jnp.concatenate(places, axis=1), dropout)
-    edges = np.cumsum([inputs.starts.shape[1], rows.masked_places.shape[1]])
-    at_starts, at_masks, at_events = jnp.split(states, edges, axis=1)
+    edges = np.cumsum([inputs.scored.shape[1], rows.masked_places.shape[1]])
+    at_scored, at_masks, at_events = jnp.split(states, edges, axis=1)
 
-    loss = rows.next_sentence.cross_entropy(model.next_sentence(model.encoder.pool(at_starts)))
+    loss = rows.next_sentence.cross_entropy(model.next_sentence(model.encoder.pool(at_scored)))
     loss += rows.masked_words.cross_entropy(model.word_logits(at_masks))
     if not model.events:
         return loss

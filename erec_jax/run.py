@@ -21,6 +21,7 @@ from coins_jax.core.stages import HISTORY, TOKENIZER
 from erec_jax import methods
 from erec_jax.bert import BertConfig, Table
 from erec_jax.choice import Chooser
+from erec_jax.cloze import Cloze
 from erec_jax.data.records import Question, Task
 from erec_jax.events import TaggerName
 from erec_jax.graph.vectors import Vectors, read_vectors
@@ -78,6 +79,7 @@ class Run:
             BertConfig(**stored["architecture"]),
             Vocabulary.load(workdir / TOKENIZER),
         )
+        vocabulary = Cloze(vocabulary.tokenizer) if bert.cloze else vocabulary
         return cls(workdir, kind, bert, vocabulary, hardware or Hardware(make_mesh(MeshShape())))
 
     @functools.cached_property

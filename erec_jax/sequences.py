@@ -5,16 +5,14 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
 
 from coins_jax.core.errors import UserError
 from erec_jax.data.records import Question
 from erec_jax.events import Event, TaggerName, find_events
 from erec_jax.graph.vectors import Vectors
 from erec_jax.settings import Alignment
-from erec_jax.vocabulary import Vocabulary
+from erec_jax.vocabulary import Ids, Vocabulary
 
-Ids = Int[np.ndarray, " pieces"]
 NO_EVENT = -1
 
 
@@ -32,6 +30,7 @@ class Joined(NamedTuple):
     tokens: Ids
     segments: Ids
     events: Ids
+    scored_at: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,22 +64,23 @@ class Sequencer:
 
     def join(self, first: Text, second: Text, length: int = 0) -> Joined:
         """The pair. To fit `length`, the longer side loses its last piece again and again."""
-        a, b = len(first.tokens), len(second.tokens)
+        left, right = self.vocabulary.sides(first.tokens, second.tokens)
+        a, b = len(left), len(right)
         if length and a + b > (room := length - self.vocabulary.markers):
             a = min(a, max(room - b, (room + 1) // 2))
             b = room - a
         marks, between = self.vocabulary, len(self.vocabulary.middle)
-        tokens = marks.cls, first.tokens[:a], marks.middle, second.tokens[:b], marks.sep
+        tokens = marks.cls, left[:a], marks.middle, right[:b], marks.sep
         events = NO_EVENT, first.events[:a], [NO_EVENT] * between, second.events[:b], NO_EVENT
         return Joined(
             np.hstack(tokens, dtype=np.int32),
             np.repeat(np.array([0, marks.second_segment], np.int32), [1 + a + between, b + 1]),
             np.hstack(events, dtype=np.int32),
+            marks.scored_at(a),
         )
 
     def count_cut(self, pairs: Iterable[tuple[Text, Text]], length: int) -> int:
-        markers = self.vocabulary.markers
-        return sum(0 < length < len(a.tokens) + len(b.tokens) + markers for a, b in pairs)
+        return sum(len(self.join(*pair).tokens) > length for pair in pairs) if length else 0
 
     def questions(self, questions: Sequence[Question], length: int = 0) -> "Encoded":
         """Each alternative of each question, cut to `length` if that is given."""

@@ -63,13 +63,13 @@ class ChoiceTraining(EncoderTraining):
     length: Count
     loss: ChoiceLoss
     margin: Amount
+    # The share of the weights that it started from in those that it ends with.
+    average: Share = dataclasses.field(default=0.0, kw_only=True)
 
 
 @dataclasses.dataclass(frozen=True)
 class FineTuning(ChoiceTraining):
     held_out: Share
-    # The share of the intermediate stage's weights in the final ones.
-    average: Share = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,6 +105,7 @@ class Settings(Machine):
     sct: FineTuning
     intermediate: Intermediate
     keep_head: bool = False
+    pooling: Literal["auto", "cls", "blank"] = "cls"
 
     @property
     def fine_tuning(self) -> FineTuning:

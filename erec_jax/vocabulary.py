@@ -5,12 +5,15 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
+from jaxtyping import Int
 from tokenizers import BertWordPieceTokenizer, Encoding, Tokenizer
 
 from coins_jax.core.errors import UserError
 from coins_jax.core.files import local
 from coins_jax.core.tokenizing import verbatim
 
+Ids = Int[np.ndarray, " pieces"]
 SPECIAL = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 ROBERTA_SPECIAL = ("<pad>", "<unk>", "<s>", "</s>", "<mask>")
 
@@ -26,8 +29,19 @@ class Vocabulary:
         self.middle, self.second_segment = (
             ([self.sep], 1) if self.special == SPECIAL else ([self.sep] * 2, 0)
         )
-        # The tokens of a pair besides its texts.
-        self.markers = 2 + len(self.middle)
+
+    @property
+    def markers(self) -> int:
+        """The tokens of a pair besides its texts."""
+        return 2 + len(self.middle)
+
+    def sides(self, first: Ids, second: Ids) -> tuple[Ids, Ids]:
+        """Two texts' pieces as they stand in a pair."""
+        return first, second
+
+    def scored_at(self, first_length: int) -> int:
+        """The place in a pair whose final state is pooled."""
+        return 0
 
     @classmethod
     def load(cls, file: os.PathLike, options: Mapping[str, Any] | None = None) -> Self:

@@ -171,7 +171,7 @@ def test_erec_as_stablehlo(erec, export, run, tmp_path):
     pairs = [pair for each in ours.sequencer.questions(questions).alternatives for pair in each]
     inputs = np.full((3, len(pairs), 70), -1, np.int32)
     for row, pair in enumerate(pairs):
-        inputs[:, row, : len(pair.tokens)] = pair
+        inputs[:, row, : len(pair.tokens)] = pair[:3]
     program = jax.export.deserialize(bytearray((folder / "scorer.stablehlo").read_bytes()))
     got = program.call(safetensors.numpy.load_file(folder / "weights.safetensors"), *inputs)
     want = [score for each in ours.predict(questions) for score in each["scores"]]

@@ -189,6 +189,13 @@ def test_choices_train_before_the_task_and_give_no_question_away(tmp_path, run, 
         0 < abs(tuned["model"]["score"]["kernel"] - start["model"]["score"]["kernel"]).max() < 0.01
     )
 
+    # A run that does not train keeps the weights that the stage starts from.
+    for name, change in (("part", "average=0.25"), ("still", "learning_rate=0")):
+        run(*flags, f"--workdir={tmp_path / name}", f"--config.intermediate.{change}")
+    (_, part), (_, still) = (arrays(tmp_path / name).values() for name in ("part", "still"))
+    want = jax.tree.map(lambda a, b: 0.25 * a + 0.75 * b, still, start)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-7), part, want)
+
     run("export", f"--model={first}", "--format=orbax", f"--output={export}")
     flags += [f"--config.init_from={export}", f"--workdir={second}"]
     (tmp_path / "seen.csv").write_text(OWN.replace("It bloomed.", "It sang."))
@@ -205,6 +212,8 @@ def test_choices_train_before_the_task_and_give_no_question_away(tmp_path, run, 
 def test_a_run_that_lacks_later_settings_opens_and_goes_on(workdir, run, refused):
     config, later = json.loads((workdir / "config.json").read_text()), "keep_head"
     del config["settings"][later], config["identity"][later], config["architecture"]["family"]
+    del config["settings"]["pooling"], config["identity"]["pooling"]
+    del config["architecture"]["cloze"]
     (workdir / "config.json").write_text(json.dumps(config))
     out, _ = run("predict", f"--model={workdir}", f"--input={SAMPLE}/copa_test.csv")
     assert out == (workdir / "predictions.jsonl").read_text()

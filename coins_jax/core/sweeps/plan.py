@@ -131,7 +131,7 @@ def make(args: argparse.Namespace, system: str) -> Plan:
         title=table["title"],
         system=system,
         base=table.get("base", system),
-        preset=preset,
+        preset=preset or table.get("preset", ""),
         columns=dict(table["columns"]),
         against=table["against"],
         notes=table.get("notes", ()),
