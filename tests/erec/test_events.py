@@ -101,7 +101,7 @@ def test_the_cause_comes_first_and_long_questions_are_cut_only_when_asked():
     effect = Question("", ("It dropped.",), ("Rain.", "Cup."), "effect", 0, "q.csv:2")
     cause = Question("", ("Rain.",), ("It dropped.", "Cup."), "cause", 0)
     encoded = sequencer().questions([effect, cause])
-    np.testing.assert_array_equal(encoded.alternatives[0][0], encoded.alternatives[1][0])
+    np.testing.assert_equal(encoded.alternatives[0][0], encoded.alternatives[1][0])
     assert encoded.pairs_cut == 0
     assert sequencer().questions([effect, cause], length=7).pairs_cut == 3
     with pytest.raises(UserError, match=r"q\.csv:2: .* 8 word pieces, and the model reads 7"):
