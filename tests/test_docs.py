@@ -37,7 +37,8 @@ def test_the_published_commands_accept_their_data(real_data, tmp_path, monkeypat
     )
     for system, *flags in expanded(script):
         small = {"sweep": ["--seeds=0"], "train": [f"--config={system[:-4]}:tiny", "--dry_run"]}
-        if flags[0] != "evaluate":  # A dry run leaves no model.
+        # A dry run leaves no model.
+        if flags[0] != "evaluate" and not any("init_from" in flag for flag in flags):
             assert MAINS[system]([*flags, *small.get(flags[0], [])]) == 0, capsys.readouterr().err
     by_method = {job.overrides["method"]: (system, job) for system, job in runs}
     assert len(by_method) == 12
