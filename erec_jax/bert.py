@@ -50,6 +50,10 @@ class BertConfig:
     remat: bool = False
 
     @property
+    def pooling(self) -> str:
+        return "blank" if self.cloze else "cls"
+
+    @property
     def text_layers(self) -> int:
         """The T-Encoder's layers: 5 of 12, as in ERNIE."""
         return 5 * self.layers // 12 if self.event_width else self.layers

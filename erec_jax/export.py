@@ -108,7 +108,7 @@ def stablehlo(run: Run, folder: Path) -> None:
         dtype=run.config.dtype,
         tagger=run.kind.tagger,
         alignment=run.kind.alignment,
-        pooling="blank" if run.bert.cloze else "cls",
+        pooling=run.bert.pooling,
     )
 
 

@@ -47,12 +47,12 @@ def open_earlier_run(settings: Settings, splits: Splits, hardware: Hardware) -> 
             f"init_from={workdir} did not run stage 2 or train on data.choices before its "
             "fine-tuning, or had an init_from itself; name another workdir"
         )
-    stored.setdefault("pooling", "cls")
-    chosen = ["pooling"] * (settings.pooling != "auto")
-    for key in ("method", "tagger", "alignment", "upstream_seed", *chosen):
+    for key in ("method", "tagger", "alignment", "upstream_seed"):
         if stored[key] != getattr(settings, key):
             raise UserError(f"init_from={workdir} has {key}={stored[key]}; set the same here")
     earlier = Run.open(workdir, INTERMEDIATE if has_choices else PRETRAINING, hardware=hardware)
+    if settings.pooling not in ("auto", theirs := earlier.bert.pooling):
+        raise UserError(f"init_from={workdir} has pooling={theirs}; set the same here")
     chosen_on = earlier.history("chosen_on")
     for question in splits.test:
         if not chosen_on.isdisjoint(digests(question.keys)):

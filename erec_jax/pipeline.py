@@ -44,7 +44,6 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
     hardware, splits = Hardware.of(settings, devices), build_splits(settings)
     earlier = open_earlier_run(settings, splits, hardware) if settings.init_from else None
     origin = find_origin(settings, splits, earlier)
-    settings = dataclasses.replace(settings, pooling="blank" if origin.bert.cloze else "cls")
     corpus = (
         Corpus(settings, workdir, splits, method) if method.learns_from and not earlier else None
     )
@@ -95,7 +94,8 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
     def identity() -> dict[str, Any]:
         hashes = {f"data.{name}": value for name, value in inputs.items()}
         hashes["init_from" if earlier else "model"] = origin.hash()
-        return configs.identity(settings, INPUTS, hashes)
+        # `auto` and what it stands for are the same run.
+        return configs.identity(settings, INPUTS, hashes) | {"pooling": bert.pooling}
 
     trained = splits.train + splits.choices
     history = {
