@@ -43,10 +43,10 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
     method = methods.find(settings.method)
     hardware, splits = Hardware.of(settings, devices), build_splits(settings)
     earlier = open_earlier_run(settings, splits, hardware) if settings.init_from else None
-    origin = find_origin(settings, splits, earlier)
     corpus = (
         Corpus(settings, workdir, splits, method) if method.learns_from and not earlier else None
     )
+    origin = find_origin(settings, splits, earlier)
     stored = dataclasses.asdict(settings)
     bert = dataclasses.replace(origin.bert, dropout=settings.dropout, remat=settings.remat)
     run = Run(workdir, Kind.of(stored), bert, origin.vocabulary, hardware)

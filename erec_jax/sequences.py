@@ -80,7 +80,8 @@ class Sequencer:
         )
 
     def count_cut(self, pairs: Iterable[tuple[Text, Text]], length: int) -> int:
-        return sum(len(self.join(*pair).tokens) > length for pair in pairs) if length else 0
+        sides = (self.vocabulary.sides(a.tokens, b.tokens) for a, b in pairs)
+        return sum(0 < length < len(a) + len(b) + self.vocabulary.markers for a, b in sides)
 
     def questions(self, questions: Sequence[Question], length: int = 0) -> "Encoded":
         """Each alternative of each question, cut to `length` if that is given."""
