@@ -13,27 +13,26 @@ from inputs import DEVICE, Inputs
 from searches import Search
 from tqdm import tqdm
 
-from coins_jax import gpt2, layouts, rules
-from coins_jax.core.batching import map_in_batches
-from coins_jax.core.work import Work
+from coins_jax import layouts, methods
+from coins_jax.core.nn.work import Work
+from coins_jax.core.training.batching import map_in_batches
 from coins_jax.data.records import RELATIONS, Story
+from coins_jax.decoding import rules
+from coins_jax.inputs.sequences import Sequencer, View
 from coins_jax.layouts import PAD, unpad
 from coins_jax.methods.base import Completion
-from coins_jax.methods.coins import Coins
 from coins_jax.recursion import write
-from coins_jax.run import Run
-from coins_jax.sequences import Sequencer, View
 
 PROMPTS, NEW_TOKENS, STORIES = 32, 24, 64
 
 
 def beam(inputs: Inputs) -> Contest:
-    run, params = inputs.gpt2()
-    sequencer, width = run.sequencer, run.settings.limits.beam
+    method, params = inputs.gpt2()
+    sequencer, width = method.sequencer, method.settings.limits.beam
     # With a token that GPT-2 never writes as the end, every sequence runs to the limit.
     marks = dataclasses.replace(sequencer.marks, end=sequencer.marks.eos)
     banned = [token for token in marks.added if token != marks.end]
-    model = gpt2.for_decoding(run.config, params)
+    model = method.backbones.config.for_decoding(params)
 
     def prompts(number: int) -> list[np.ndarray]:
         views = [sequencer.view(s, s.missing) for s in inputs.stories[number * PROMPTS :][:PROMPTS]]
@@ -56,10 +55,10 @@ def beam(inputs: Inputs) -> Contest:
     def flops(number: int) -> float:
         generated = PROMPTS * NEW_TOKENS * width
         tokens = sum(map(len, prompts(number))) - PROMPTS + generated
-        return Work(tokens, generated).forward_flops(params)
+        return Work(tokens, generated).forward_flops(method.shapes())
 
     def settings() -> Mapping[str, Runner]:
-        found = searches.settings(peers.torch_gpt2(run.config, params), inputs.scratch)
+        found = searches.settings(peers.torch_gpt2(method.backbones.config, params), inputs.scratch)
         return {name: functools.partial(peer, each) for name, each in found.items()}
 
     ours = functools.partial(search, limit=NEW_TOKENS - 1)
@@ -102,12 +101,11 @@ def _peer_loop(
 
 def _recursion(inputs: Inputs, count: int, target: float) -> Contest:
     if inputs.data:
-        method = Coins(run := Run.open(inputs.trained))
-        params = functools.partial(run.params, method.stage)
+        method = methods.load(inputs.trained)
+        params = method.params
     else:
-        run, random = inputs.gpt2()
-        method, params = Coins(run), lambda name: random
-        method.models = (gpt2.for_decoding(run.config, random),) * 2
+        (method, random), params = inputs.gpt2(), lambda name: random
+        method.models = (method.backbones.config.for_decoding(random),) * 2
 
     written: dict[int, list[Completion]] = {}
 
@@ -117,39 +115,43 @@ def _recursion(inputs: Inputs, count: int, target: float) -> Contest:
     def ours(number: int) -> list[list[str]]:
         if number == TRIAL and count > 1:
             # One story in a batch of the real shape compiles the real program.
-            return method.complete(stories(number)[:1], min(run.batch_size, count))
-        options = {"size": method.size, "batch_size": run.batch_size, "bar": tqdm(disable=True)}
+            return method.complete(stories(number)[:1], min(method.batch_size, count))
+        options = {"size": method.size, "batch_size": method.batch_size, "bar": tqdm(disable=True)}
         written[number] = map_in_batches(method.complete, stories(number), **options)
         return [found["steps"][0][kind] for found in written[number] for kind in RELATIONS]
 
     def flops(number: int) -> float:
         """The least that these outputs need: each prompt, and a full beam up to each one's end."""
-        limits, tokens, generated = run.settings.limits, 0, 0
+        limits, tokens, generated = method.settings.limits, 0, 0
         for story, found in zip(stories(number), written[number], strict=True):
             sets = [(step["effect"], step["cause"]) for step in found["steps"]]
             whole = dataclasses.replace(story, sentences=tuple(found["story"]))
-            for name, examples in run.sequencer.joint_examples(whole, sets).items():
+            for name, examples in method.sequencer.joint_examples(whole, sets).items():
                 for prompt, target in itertools.chain(*examples):
                     tokens += len(prompt) - 1
                     generated += len(target) * (limits.for_rules if name == "rule" else limits.beam)
-        return Work(tokens + generated, generated).forward_flops(gpt2.shapes(run.config))
+        return Work(tokens + generated, generated).forward_flops(method.backbones.config.shapes)
 
     def peer(rule_search: Search, sentence_search: Search, number: int) -> list[list[str]]:
-        return _peer_loop(run.sequencer, rule_search, sentence_search, stories(number))
+        return _peer_loop(method.sequencer, rule_search, sentence_search, stories(number))
 
     def settings() -> Mapping[str, Runner]:
         rule, sentence = (
-            searches.settings(peers.torch_gpt2(run.config, params(name)), inputs.scratch)
+            searches.settings(
+                peers.torch_gpt2(method.backbones.config, params(name)), inputs.scratch
+            )
             for name in method.model_names
         )
 
         def runner(name: str, number: int) -> list[list[str]]:
             if number == TRIAL and count > 1:
                 # Rules take nearly all the time, and their first steps tell the settings apart.
-                views = [run.sequencer.view(story, story.missing) for story in stories(number)[:32]]
-                prompts = [run.sequencer.rule_prompt(view, 1, 0) for view in views]
+                views = [
+                    method.sequencer.view(story, story.missing) for story in stories(number)[:32]
+                ]
+                prompts = [method.sequencer.rule_prompt(view, 1, 0) for view in views]
                 return rule[name](
-                    prompts, run.settings.limits.for_rules, 16, run.sequencer.marks.end, []
+                    prompts, method.settings.limits.for_rules, 16, method.sequencer.marks.end, []
                 )
             return peer(rule[name], sentence[name], number)
 

@@ -3,8 +3,9 @@
 import os
 import sys
 
-from coins_jax.core import cli, files
-from coins_jax.core.stages import HISTORY
+from coins_jax.core.cli import parsing
+from coins_jax.core.io import files
+from coins_jax.core.workflow.stages import HISTORY
 from coins_jax.data.stories import read_stories, story_to_json
 
 # NSC's dev set holds most of SEG's test set, so neither task's dev set can serve.
@@ -13,8 +14,8 @@ COUNT = 200
 
 
 def main() -> None:
-    parser = cli.Parser(description=__doc__)
-    parser.add_argument("--model", type=cli.path, required=True, help="a trained workdir")
+    parser = parsing.Parser(description=__doc__)
+    parser.add_argument("--model", type=parsing.path, required=True, help="a trained workdir")
     history, data = (
         files.read_json(parser.parse_args().model / HISTORY),
         os.environ["COINS_JAX_DATA"],
@@ -27,4 +28,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(cli.exit_status(main))
+    sys.exit(parsing.exit_status(main))

@@ -17,23 +17,25 @@ from etils import epath
 from inputs import DEVICE, Inputs, at_least, defaults, seeded_params
 
 from coins_jax.core import configs
-from coins_jax.core.batching import batch_indices, windows
-from coins_jax.core.passes import Hardware
-from coins_jax.core.work import Work
-from erec_jax import evaluation, pretrained
-from erec_jax.bert import BertConfig
-from erec_jax.choice import Chooser
-from erec_jax.corpus_stages import Corpus
-from erec_jax.corruption import corrupt
+from coins_jax.core.nn.work import Work
+from coins_jax.core.parallel.microbatches import Hardware
+from coins_jax.core.training.batching import batch_indices, windows
 from erec_jax.data.questions import read_questions
 from erec_jax.data.splits import SAMPLE, build_splits
+from erec_jax.inputs.corruption import corrupt
+from erec_jax.inputs.sequences import Joined
 from erec_jax.methods import Erec
-from erec_jax.model_stages import ModelStages
-from erec_jax.origin import find_origin
-from erec_jax.run import Kind, Run
-from erec_jax.sequences import Joined
+from erec_jax.models import pretrained
+from erec_jax.models.bert import BertConfig
+from erec_jax.models.heads import Architecture, Chooser
+from erec_jax.objectives.training import MODEL
+from erec_jax.pipeline import evaluation
+from erec_jax.pipeline.corpus_stages import Corpus
+from erec_jax.pipeline.model_stages import ModelStages
+from erec_jax.pipeline.origin import find_origin
+from erec_jax.pipeline.prediction import Predictor, open_store
+from erec_jax.pipeline.workdir import Setup
 from erec_jax.settings import Settings
-from erec_jax.training import MODEL, Architecture
 
 QUESTIONS = 500
 
@@ -50,18 +52,23 @@ def _stages(inputs: Inputs) -> tuple[ModelStages, Corpus]:
         values["model"] = "random"
     settings = configs.build(Settings, values)
     workdir, splits = epath.Path(inputs.scratch), build_splits(settings)
-    corpus, origin = Corpus(settings, workdir, splits, Erec()), find_origin(settings, splits, None)
-    bert, kind = origin.bert if inputs.data else BertConfig(30_522), Kind.of(vars(settings))
-    run = Run(workdir, kind, bert, origin.vocabulary, Hardware.of(settings), corpus.stand_in)
+    corpus, hardware = Corpus(settings, workdir, splits, Erec()), Hardware.of(settings)
+    origin = find_origin(settings, splits, workdir, hardware)
+    bert = origin.bert if inputs.data else BertConfig(30_522)
+    setup = Setup.of(dataclasses.asdict(settings), bert, origin.vocabulary)
     if not inputs.data:
-        origin = origin._replace(params=lambda: seeded_params(_plain_bert(run)))
-    return ModelStages(settings, run, splits, origin), corpus
+        origin = origin._replace(params=lambda: seeded_params(_plain_bert(setup)))
+    encoding, store = (
+        setup.encoding(corpus.stand_in(), hardware.mesh),
+        open_store(workdir, hardware),
+    )
+    return ModelStages(settings, setup, store, splits, origin, lambda: encoding), corpus
 
 
 def _peer(inputs: Inputs, job: ModelStages, kind: Any) -> torch.nn.Module:
     if inputs.data:
         return kind.from_pretrained(job.settings.model).to(DEVICE)
-    return kind(transformers.BertConfig(**pretrained.published_config(job.run.bert))).to(DEVICE)
+    return kind(transformers.BertConfig(**pretrained.published_config(job.setup.bert))).to(DEVICE)
 
 
 def _encode(bert: torch.nn.Module, sequences: Sequence[Joined]) -> Any:
@@ -73,7 +80,7 @@ def _encode(bert: torch.nn.Module, sequences: Sequence[Joined]) -> Any:
 def train_erec(inputs: Inputs) -> Contest:
     """A step is one of stage 2 and one of stage 3."""
     job, corpus = _stages(inputs)
-    settings, sequencer = job.settings, job.run.sequencer
+    settings, sequencer = job.settings, job.encode().sequencer
     prepared = job.pretraining(corpus.sample), job.fine_tuning()
     states = [
         each.trainer.start({MODEL: each.architecture.start_from(job.origin.params(), 0)})
@@ -156,7 +163,7 @@ def train_erec(inputs: Inputs) -> Contest:
 
     def flops(number: int) -> float:
         works = (e.trainer.task.batch(n)[MODEL].work for e in prepared for n in steps_of(number))
-        return sum(work.training_flops(_plain_bert(job.run)) for work in works)
+        return sum(work.training_flops(_plain_bert(job.setup)) for work in works)
 
     def compare(mine: list[float], theirs: list[float]) -> str:
         return f"stage 3's first loss {mine[1]:.2f} against {theirs[1]:.2f}"
@@ -167,33 +174,33 @@ def train_erec(inputs: Inputs) -> Contest:
     )
 
 
-def _plain_bert(run: Run) -> Any:
+def _plain_bert(setup: Setup) -> Any:
     """The shapes that count: those that the peer has too."""
-    return Architecture(Chooser, run.bert).shapes
+    return Architecture(Chooser, setup.bert).shapes
 
 
 def predict_erec(inputs: Inputs) -> Contest:
     job, _ = _stages(inputs)
-    run, path = job.run, inputs.path("copa/copa-test.xml", SAMPLE / "copa_test.csv")
-    params = Architecture(Chooser, run.config).start_from(job.origin.params(), 0)
-    vars(run)["params"] = params = jax.device_put(params)
+    setup, path = job.setup, inputs.path("copa/copa-test.xml", SAMPLE / "copa_test.csv")
+    params = Architecture(Chooser, job.encode().config).start_from(job.origin.params(), 0)
+    predictor = Predictor(setup, job.encode(), jax.device_put(params), job.store.hardware)
 
     def questions(number: int) -> list[Any]:
         is_short = number == TRIAL and DEVICE == "cpu"
         return at_least(QUESTIONS // 5 if is_short else QUESTIONS, read_questions(path, "copa"))
 
     def ours(number: int) -> list[int]:
-        return [each["choice"] - 1 for each in evaluation.predict(run, questions(number))]
+        return [each["choice"] - 1 for each in evaluation.predict(predictor, questions(number))]
 
-    plain = dataclasses.replace(run.sequencer, vectors=None)
+    plain = setup.sequencer(None)
 
     def pairs(number: int) -> list[Joined]:
         return list(itertools.chain(*plain.questions(questions(number)).alternatives))
 
     def settings() -> Mapping[str, Runner]:
         exact = _peer(inputs, job, transformers.BertForMultipleChoice).eval()
-        plain_params = Architecture(Chooser, run.bert).start_from(params, 0)
-        tensors = pretrained.to_tensors(jax.device_get(plain_params), run.bert)
+        plain_params = Architecture(Chooser, setup.bert).start_from(params, 0)
+        tensors = pretrained.to_tensors(jax.device_get(plain_params), setup.bert)
         exact.load_state_dict({name: torch.tensor(array) for name, array in tensors.items()})
 
         @torch.inference_mode()
@@ -215,6 +222,8 @@ def predict_erec(inputs: Inputs) -> Contest:
         return f"{np.equal(mine, theirs).sum()} of {QUESTIONS} choices are the same"
 
     def flops(number: int) -> float:
-        return Work(sum(len(each.tokens) for each in pairs(number))).forward_flops(_plain_bert(run))
+        return Work(sum(len(each.tokens) for each in pairs(number))).forward_flops(
+            _plain_bert(setup)
+        )
 
     return Contest("questions/s", QUESTIONS, 2, ours, settings, compare, flops)

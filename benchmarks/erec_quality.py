@@ -11,7 +11,7 @@ from sklearn.multiclass import OneVsRestClassifier
 from threadpoolctl import threadpool_limits
 
 from coins_jax.core.errors import UserError
-from erec_jax.events import AUXILIARIES, TaggerName, find_verbs
+from erec_jax.data.events import AUXILIARIES, TaggerName, find_verbs
 from erec_jax.graph.edge_files import read_graph
 from erec_jax.graph.embedding import embed
 from erec_jax.graph.settings import Algorithm, Embedding

@@ -1,7 +1,8 @@
 """DeepWalk beside gensim's, and reading a graph beside pandas."""
 
 import functools
-import os
+import json
+import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,12 +11,14 @@ import pyarrow as pa
 import pyarrow.csv
 import scipy.io
 import scipy.sparse
+import uv
 from contest import TRIAL, Contest, Runner
 from inputs import Inputs
 from sklearn.linear_model import LogisticRegression
 from sklearn.multiclass import OneVsRestClassifier
 from threadpoolctl import threadpool_limits
 
+from coins_jax.core.errors import UserError
 from erec_jax.graph.deepwalk import random_walks
 from erec_jax.graph.edge_files import read_edges
 from erec_jax.graph.edges import Graph
@@ -53,37 +56,42 @@ def micro_f1(vectors: np.ndarray, groups: np.ndarray, splits: int = 3) -> float:
     return float(np.mean(scores))
 
 
-def with_gensim(graph: Graph, settings: Embedding, seed: int, corpus: Path | None) -> np.ndarray:
-    """The walks are made as ours are. From a `corpus` file, gensim's workers need no GIL."""
-    from gensim.models import Word2Vec
+class Gensim:
+    """gensim_peer.py as a process that stays, so that no round pays for its start."""
 
-    walks = random_walks(graph.weights, settings, np.random.default_rng(seed))
-    sentences = np.array(graph.names, object)[walks].tolist()
-    if corpus:
-        corpus.write_text("\n".join(map(" ".join, sentences)))
-    model = Word2Vec(
-        **({"corpus_file": str(corpus)} if corpus else {"sentences": sentences}),
-        vector_size=settings.width,
-        window=settings.window,
-        negative=settings.negatives,
-        alpha=settings.learning_rate,
-        epochs=settings.epochs,
-        sg=1,
-        min_count=1,
-        seed=seed,
-        workers=len(os.sched_getaffinity(0)),
-    )
-    return model.wv[graph.names]
+    def __init__(self, scratch: Path):
+        script = Path(__file__).with_name("gensim_peer.py")
+        command = [uv.find_uv_bin(), "run", "--quiet", "--script", script]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self.scratch, self.process = scratch, subprocess.Popen(command, text=True, **pipes)
+
+    def embed(self, graph: Graph, settings: Embedding, seed: int, from_file: bool) -> np.ndarray:
+        """The walks are made as ours are."""
+        walks = random_walks(graph.weights, settings, np.random.default_rng(seed))
+        np.save(self.scratch / "walks.npy", walks)
+        options = {
+            "vector_size": settings.width,
+            "window": settings.window,
+            "negative": settings.negatives,
+            "alpha": settings.learning_rate,
+            "epochs": settings.epochs,
+            "seed": seed,
+        }
+        job = [str(self.scratch), len(graph.names), from_file, options]
+        print(json.dumps(job), file=self.process.stdin, flush=True)
+        if not (vectors := self.process.stdout.readline().strip()):
+            raise UserError("gensim's process ended; if uv found no Python 3.13, set UV_PYTHON")
+        return np.load(vectors)
 
 
 def deepwalk(inputs: Inputs) -> Contest:
     graph, groups = blogcatalog(inputs)
 
     def settings() -> Mapping[str, Runner]:
-        sources = {"lists": None, "a file": inputs.scratch / "walks.txt"}
+        peer = functools.partial(Gensim(inputs.scratch).embed, graph, GENSIM)
         return {
-            f"gensim, walks from {name}": functools.partial(with_gensim, graph, GENSIM, corpus=path)
-            for name, path in sources.items()
+            f"gensim, walks from {name}": functools.partial(peer, from_file=from_file)
+            for name, from_file in {"lists": False, "a file": True}.items()
         }
 
     def compare(mine: np.ndarray, theirs: np.ndarray) -> str:

@@ -13,21 +13,22 @@ import numpy as np
 from etils import epath
 from jaxtyping import PyTree
 
-from coins_jax import gpt2, pretrained
-from coins_jax.core import configs
+from coins_jax import methods
+from coins_jax.core import config_files, configs
 from coins_jax.data.records import Story
 from coins_jax.data.splits import SAMPLE
 from coins_jax.data.stories import read_stories, with_task_gap
 from coins_jax.gpt2 import GPT2Config
-from coins_jax.run import Run
+from coins_jax.inputs.vocabulary import Vocabulary
+from coins_jax.methods.base import Method
+from coins_jax.models import pretrained
 from coins_jax.settings import Settings
-from coins_jax.vocabulary import Vocabulary
 
 DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
 
 
 def defaults(system: str) -> dict[str, Any]:
-    return configs.read_config(system, Path(__file__).parents[1] / "configs")
+    return config_files.read_config(system)
 
 
 def seeded_params(shapes: PyTree) -> PyTree:
@@ -65,14 +66,14 @@ class Inputs:
         found = read_stories(self.path("nsc/test_MASK_baseline.txt", SAMPLE / "train.csv"))
         return at_least(1024, (with_task_gap(story, "nsc") for story in found))
 
-    def gpt2(self) -> tuple[Run, PyTree]:
-        """A run with the default settings, and the parameters that it would start from."""
+    def gpt2(self) -> tuple[Method, PyTree]:
+        """COINS with the default settings, and the parameters that it would start from."""
         settings = configs.build(Settings, {**defaults("coins"), **self.changes})
-        workdir = epath.Path(self.scratch)
+        create = functools.partial(methods.create, epath.Path(self.scratch), settings)
         if self.data:
             found = pretrained.find(settings.model)
-            return Run(workdir, settings, found.config, found.vocabulary), found.params()
+            return create(found.config, found.vocabulary), found.params()
         texts = [*(text for story in self.stories for text in story.sentences)]
         vocabulary = Vocabulary.learn([*texts, (SAMPLE / "rules.csv").read_text()], 50_000)
-        run = Run(workdir, settings, GPT2Config(50_264), vocabulary)
-        return run, seeded_params(gpt2.shapes(run.config))
+        method = create(GPT2Config(50_264), vocabulary)
+        return method, seeded_params(method.shapes())

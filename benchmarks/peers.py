@@ -3,22 +3,22 @@
 import timeit
 from collections.abc import Callable, Sequence
 
-import jax
 import numpy as np
 import torch
 import transformers
 from inputs import DEVICE
 from jaxtyping import PyTree
 
-from coins_jax import layouts, pretrained
+from coins_jax import layouts
 from coins_jax.gpt2 import GPT2Config
+from coins_jax.models import pretrained
 
 
 def torch_gpt2(config: GPT2Config, params: PyTree) -> transformers.GPT2LMHeadModel:
     model = transformers.GPT2LMHeadModel(
         transformers.GPT2Config(**pretrained.published_config(config))
     )
-    tensors = pretrained.to_tensors(jax.device_get(params), config)
+    tensors = config.to_tensors(params)
     model.transformer.load_state_dict(
         {name.removeprefix("transformer."): torch.tensor(array) for name, array in tensors.items()}
     )

@@ -13,12 +13,13 @@ import numpy as np
 from etils import epath
 from inputs import Inputs
 
-from coins_jax import evaluation, metrics
-from coins_jax.core import cli, runtime
-from coins_jax.core.statistics import bootstrap
-from coins_jax.methods import method_of
+from coins_jax import methods
+from coins_jax.core import process
+from coins_jax.core.cli import parsing
+from coins_jax.core.reporting.statistics import bootstrap
+from coins_jax.evaluation import metrics
 from coins_jax.methods.gpt2 import PlainGPT2
-from coins_jax.run import Run
+from coins_jax.pipeline import evaluation
 
 DTYPES = "bfloat16", "float32"
 STORIES, STEPS = 200, 100
@@ -35,7 +36,7 @@ def beam(inputs: Inputs) -> dict[str, Any]:
 def bleu(inputs: Inputs) -> dict[str, Any]:
     stories, texts = inputs.stories[:STORIES], []
     for dtype in DTYPES:
-        method = method_of(Run.open(inputs.trained, dtype=dtype))
+        method = methods.load(inputs.trained, dtype=dtype)
         found = evaluation.generate(method, stories, epath.Path(inputs.scratch, dtype))
         texts.append([" ".join(completion["generated"]) for completion in found])
     gold = [" ".join(story.gold) for story in stories]
@@ -55,10 +56,11 @@ def loss(inputs: Inputs) -> dict[str, Any]:
     """Plain GPT-2's mean training loss over the last ten steps, under the same dropout masks."""
     found = {}
     for dtype in DTYPES:
-        run, params = dataclasses.replace(inputs, changes={"dtype": dtype}).gpt2()
-        stories = inputs.stories[: STEPS * run.settings.training.batch_size]
-        items = [{"model": [[PlainGPT2(run).pair(story)]]} for story in stories]
-        trainer = run.trainer(items, items[:1], run.settings.training, 0)
+        method, params = dataclasses.replace(inputs, changes={"dtype": dtype}).gpt2()
+        stories = inputs.stories[: STEPS * method.settings.training.batch_size]
+        plain = PlainGPT2(method.settings, method.sequencer, method.backbones)
+        items = [{"model": [[plain.pair(story)]]} for story in stories]
+        trainer = method.backbones.trainer(items, items[:1], method.settings.training, 0)
         state, losses = trainer.start({"model": params}), []
         for step in range(STEPS):
             state, taken = trainer.advance(state, step)
@@ -69,15 +71,17 @@ def loss(inputs: Inputs) -> dict[str, Any]:
 
 def main() -> None:
     checks = {check.__name__: check for check in (beam, bleu, loss)}
-    parser = cli.Parser(description=__doc__)
+    parser = parsing.Parser(description=__doc__)
     parser.add_argument("--only", choices=checks)
-    parser.add_argument("--model", type=cli.path, default="runs/coins", help="a trained workdir")
+    parser.add_argument(
+        "--model", type=parsing.path, default="runs/coins", help="a trained workdir"
+    )
     args = parser.parse_args()
-    runtime.configure()
+    process.take_over()
     with tempfile.TemporaryDirectory() as scratch:
         for name in [args.only] if args.only else checks:
             print(json.dumps({name: checks[name](Inputs(Path(scratch), args.model))}), flush=True)
 
 
 if __name__ == "__main__":
-    sys.exit(cli.exit_status(main))
+    sys.exit(parsing.exit_status(main))

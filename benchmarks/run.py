@@ -10,7 +10,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from coins_jax.core import cli, runtime
+from coins_jax.core import process
+from coins_jax.core.cli import parsing
+from coins_jax.core.nn import precision
 
 # The module of each row, which has a function of the row's name.
 ROWS = {
@@ -39,7 +41,7 @@ COLUMNS = {
 
 def measure_here(args: argparse.Namespace) -> dict[str, Any]:
     # Before either side starts its threads, so that both get the allocator's settings.
-    runtime.configure()
+    process.take_over()
     # JAX would take most of a GPU's memory before the peer has any.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import contest
@@ -49,8 +51,8 @@ def measure_here(args: argparse.Namespace) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         inputs = Inputs(Path(scratch), args.model, changes)
         found = getattr(importlib.import_module(ROWS[args.only]), args.only)(inputs)
-        dtype = runtime.resolve_dtype("auto")
-        row = contest.measure(found, args.rounds, lambda: runtime.matmul_speed(dtype))
+        dtype = precision.resolve_dtype("auto")
+        row = contest.measure(found, args.rounds, lambda: precision.matmul_speed(dtype))
     return {"name": args.only, **row, "dtype": dtype, "real_inputs": bool(inputs.data)}
 
 
@@ -62,11 +64,11 @@ def measure_apart(name: str) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = cli.Parser(description=__doc__)
+    parser = parsing.Parser(description=__doc__)
     parser.add_argument("--only", choices=ROWS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
-        "--model", type=cli.path, default="runs/coins", help="trained COINS, for the recursion"
+        "--model", type=parsing.path, default="runs/coins", help="trained COINS, for the recursion"
     )
     parser.add_argument("--batch_size", type=int, help="stories in a step of train_coins")
     parser.add_argument("--json", action="store_true")
@@ -82,4 +84,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(cli.exit_status(main))
+    sys.exit(parsing.exit_status(main))

@@ -14,7 +14,7 @@ import torch
 import transformers
 from inputs import DEVICE
 
-from coins_jax.core.batching import windows
+from coins_jax.core.training.batching import windows
 from coins_jax.layouts import Tokens
 
 # (prompts, beam, most tokens, end token, banned tokens) -> the best output, without the end token.

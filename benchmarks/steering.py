@@ -4,7 +4,7 @@ import json
 import sys
 
 import coins_jax
-from coins_jax.core import cli
+from coins_jax.core.cli import parsing
 from coins_jax.data.splits import SAMPLE
 from coins_jax.data.stories import read_stories
 
@@ -16,7 +16,7 @@ EDITS = 20
 
 
 def main() -> None:
-    parser = cli.Parser(description=__doc__)
+    parser = parsing.Parser(description=__doc__)
     parser.add_argument("--model", default="runs/coins", help="trained COINS")
     model = coins_jax.load(parser.parse_args().model, dtype="float32")
     stories = read_stories(str(SAMPLE / "train.csv"))[:EDITS]
@@ -29,8 +29,8 @@ def main() -> None:
         rule = (
             f"{first.partition(' >')[0]} >Causes/Enables> Someone_A {OUTCOMES[at % len(OUTCOMES)]}"
         )
-        fitted = model.run.sequencer.rule_set([rule, *others])
-        edits.append(step | {"effect": model.run.vocabulary.decode_rules(fitted)})
+        fitted = model.method.sequencer.rule_set([rule, *others])
+        edits.append(step | {"effect": model.method.vocabulary.decode_rules(fitted)})
     steered = model.complete([p | {"rules": [e]} for p, e in zip(prompts, edits, strict=True)])
     after = [each["steps"][0] for each in steered]
     for old, edit, new in zip(before, edits, after, strict=True):
@@ -41,4 +41,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(cli.exit_status(main))
+    sys.exit(parsing.exit_status(main))

@@ -12,7 +12,7 @@ from contest import STEPS, Contest, Runner, in_rounds, steps_of
 from inputs import DEVICE, Inputs, at_least
 
 from coins_jax import layouts
-from coins_jax.core.batching import batch_indices, windows
+from coins_jax.core.training.batching import batch_indices, windows
 from coins_jax.data.glucose import read_annotations
 from coins_jax.data.splits import SAMPLE
 from coins_jax.layouts import PAD
@@ -20,15 +20,15 @@ from coins_jax.packing import Example, Pair
 
 
 def train_coins(inputs: Inputs) -> Contest:
-    run, params = inputs.gpt2()
-    training, names = run.settings.training, ("rule", "sentence")
+    method, params = inputs.gpt2()
+    training, names = method.settings.training, ("rule", "sentence")
     # GLUCOSE's rule sets stand in for silver rules, which have their form.
     found = read_annotations(inputs.path("glucose/gpt2_dev", SAMPLE / "rules.csv"), "general")
     sets = iter(at_least(512, ((a.effect, a.cause) for a in found if a.effect and a.cause)))
     items = [
-        run.sequencer.joint_examples(s, [next(sets), next(sets)]) for s in inputs.stories[:256]
+        method.sequencer.joint_examples(s, [next(sets), next(sets)]) for s in inputs.stories[:256]
     ]
-    trainer = run.trainer(items, items[:1], training, 0)
+    trainer = method.backbones.trainer(items, items[:1], training, 0)
     state = trainer.start(dict.fromkeys(names, params))
 
     def examples(step: int, name: str) -> list[Example]:
@@ -41,7 +41,7 @@ def train_coins(inputs: Inputs) -> Contest:
         return losses.values()
 
     def settings() -> Mapping[str, Runner]:
-        models = {name: peers.torch_gpt2(run.config, params).train() for name in names}
+        models = {name: peers.torch_gpt2(method.backbones.config, params).train() for name in names}
         nll = peers.compiled(_nll)
         optimizers = {
             name: torch.optim.Adam(model.parameters(), training.learning_rate, fused=True)

@@ -5,6 +5,8 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from coins_jax.core.errors import UserError
+from coins_jax.core.process import as_guest
+from coins_jax.core.process import tune as tune_process
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
@@ -13,28 +15,31 @@ if TYPE_CHECKING:
     from coins_jax.core.configs import Dtype
 
 __version__ = "0.1.0"
-__all__ = ["UserError", "get_config", "load", "train"]
+__all__ = ["UserError", "get_config", "load", "train", "tune_process"]
 
 
+@as_guest()
 def load(
     path: str | os.PathLike[str], *, dtype: "Dtype | None" = None, batch_size: int = 0
 ) -> "Model":
     """The trained model of a workdir or an Orbax export."""
+    from coins_jax import methods
     from coins_jax.api import Model
-    from coins_jax.core import cli, runtime
-    from coins_jax.run import Run
+    from coins_jax.core.io import files
 
-    runtime.tune()
-    return Model(Run.open(cli.path(os.fspath(path)), dtype=dtype, batch_size=batch_size))
+    model = Model(methods.load(files.real(path), dtype=dtype, batch_size=batch_size))
+    model.method.load()
+    return model
 
 
 def get_config(preset: str = "", *, method: str = "coins") -> "ConfigDict":
-    """The settings of `method`, to change and give to `train`. A preset is paper or tiny."""
-    from coins_jax.core import api
+    """The settings of `method`, to change and give to `train`. Presets: smollm2, paper, tiny."""
+    from coins_jax.core.workflow import api
 
     return api.get_config("coins", preset, method)
 
 
+@as_guest()
 def train(
     config: "ConfigDict",
     workdir: str | os.PathLike[str],
@@ -43,7 +48,7 @@ def train(
     reuse: bool = False,
 ) -> dict[str, Any]:
     """Runs or continues the pipeline, and returns what its results.json holds."""
-    from coins_jax import pipeline
-    from coins_jax.core import api
+    from coins_jax.core.workflow import api
+    from coins_jax.pipeline import assembly
 
-    return api.train(pipeline.build, config, workdir, redo, reuse)
+    return api.train(assembly.build, config, workdir, redo, reuse)

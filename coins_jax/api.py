@@ -7,22 +7,22 @@ from typing import Any, overload
 
 from tqdm import tqdm
 
-from coins_jax import alternatives, annotation
-from coins_jax.alternatives import Search
-from coins_jax.core import configs, tables
-from coins_jax.core.batching import map_in_batches, windows
+from coins_jax.core import configs
 from coins_jax.core.errors import UserError
-from coins_jax.core.stages import require_finished
+from coins_jax.core.io import tables
+from coins_jax.core.process import as_guest
+from coins_jax.core.progress import Bar
+from coins_jax.core.training.batching import map_in_batches, windows
+from coins_jax.core.workflow.stages import read_record, require_finished
 from coins_jax.data import silver, stories
 from coins_jax.data.records import Story
 from coins_jax.data.steering import RulesByPosition, steer
-from coins_jax.gpt2 import GPT2
+from coins_jax.decoding.rules import Request, RuleWriter, needed
 from coins_jax.layouts import shows_rules
-from coins_jax.methods import method_of
-from coins_jax.methods.base import Completion
+from coins_jax.methods import alternatives, annotation
+from coins_jax.methods.alternatives import Search
+from coins_jax.methods.base import Completion, Method
 from coins_jax.methods.coins import Coins
-from coins_jax.rules import Request, needed, write_batch
-from coins_jax.run import Run
 
 # A text with [MASK], or what a line of a JSON file may hold.
 Item = str | Mapping[str, Any]
@@ -33,15 +33,17 @@ WINDOW = 32
 class Model:
     """What `coins_jax.load` returns. docs/api.md has examples."""
 
-    def __init__(self, run: Run):
-        self.run, self.method = run, method_of(run)
-        require_finished(run.workdir, self.method.stage)
+    def __init__(self, method: Method):
+        self.method, self.settings, self.workdir = method, method.settings, method.store.workdir
+        require_finished(self.workdir, method.stage)
+        self._annotator_record = read_record(self.workdir, annotation.ANNOTATOR)
 
     @overload
     def complete(self, story: Item, **options: Any) -> Completion: ...  # type: ignore[overload-overlap]
     @overload
     def complete(self, story: Iterable[Item], **options: Any) -> list[Completion]: ...
-    def complete(  # type: ignore[misc]
+    @as_guest()  # type: ignore[misc]
+    def complete(
         self,
         story: Item | Iterable[Item],
         *,
@@ -58,10 +60,10 @@ class Model:
         `effect` and `cause` give rules by the position of the sentence that they lead to.
         """
         values = {"n_best": n_best, "temperature": temperature, "top_p": top_p, "seed": seed}
-        search, task = configs.build(Search, values), self.run.settings.task
-        given = (stories.from_item(line, item, task) for line, item in tables.numbered(story))
+        search, task = configs.build(Search, values), self.settings.task
+        given = (stories.from_item(line, item, task) for line, item in tables.from_program(story))
         prompts = [self.prompt(steer(each, effect, cause)) for each in given]
-        found = list(self.completions(prompts, search, memory, tqdm(disable=True)))
+        found = list(self.completions(prompts, search, memory, Bar(disable=True)))
         return found[0] if tables.is_one(story) else found
 
     @overload
@@ -70,18 +72,20 @@ class Model:
     def rules(
         self, story: Iterable[Item], sentences: Collection[int] = ()
     ) -> list[dict[str, Any]]: ...
+    @as_guest()
     def rules(
-        self, story: Item | Iterable[Item], sentences: Collection[int] = ()
+        self, story: Item | Iterable[Item], sentences: int | Collection[int] = ()
     ) -> dict[str, Any] | list[dict[str, Any]]:
         """The Effect and Cause rules of `sentences`, counted from 1, or of all that are given."""
-        given = [stories.from_item(line, item, None) for line, item in tables.numbered(story)]
-        requests = [(each, self.requests(each, sentences)) for each in given]
-        found = list(self.rule_records(requests, tqdm(disable=True)))
+        given = [stories.from_item(line, item, None) for line, item in tables.from_program(story)]
+        numbers = [number for _, number in tables.from_program(sentences)]
+        requests = [(each, self.requests(each, numbers)) for each in given]
+        found = list(self.rule_records(requests, Bar(disable=True)))
         return found[0] if tables.is_one(story) else found
 
     def _coins(self, wanted: str) -> Coins:
         if not isinstance(self.method, Coins):
-            method = self.run.settings.method
+            method = self.settings.method
             raise UserError(f"method={method} does not offer {wanted}; use a model of method=coins")
         return self.method
 
@@ -89,7 +93,7 @@ class Model:
         """The story without its gold sentences, if the model can complete it as asked."""
         if story.steering:
             self._coins("steering")
-            if not shows_rules(self.run.settings.sentence_input):
+            if not shows_rules(self.settings.sentence_input):
                 raise UserError(f"{story.where}: this model reads no rules; leave them out")
         self.method.check(hidden := story.without_gold())
         return hidden
@@ -98,7 +102,7 @@ class Model:
         self, prompts: Iterable[Story], search: Search, memory: bool, bar: tqdm
     ) -> Iterator[Completion]:
         """In the order of `prompts`, holding only a window of them."""
-        work, size = self.method.complete, self.run.batch_size
+        work, size = self.method.complete, self.method.batch_size
         if search != Search():
             if memory:
                 raise UserError("memory is that of the plain search; drop n_best and temperature")
@@ -112,25 +116,28 @@ class Model:
         """The rule sets about `sentences`, about all if there are none, or for None training's."""
         self._coins("rules")
         if sentences is None:
-            story = stories.with_gaps(stories.require_whole(story), self.run.settings)
+            story = stories.with_gaps(stories.require_whole(story), self.settings)
         self.method.check(dataclasses.replace(story, missing=story.unknown))
         if sentences is None:
-            return needed(self.run.sequencer, story)
+            return needed(self.method.sequencer, story)
         known = [number for number, text in enumerate(story.sentences, start=1) if text]
-        for number in set(sentences) - set(known):
-            raise UserError(f"{story.where}: has no sentence {number!r}; give some of {known}")
+        for number in (n for n in sentences if type(n) is not int or n not in known):
+            raise UserError(f"{story.where}: has no sentence {number!r:.20}; give some of {known}")
         return [Request(n - 1, r) for n in sorted({*sentences} or known) for r in range(2)]
 
     @functools.cached_property
-    def _annotator(self) -> GPT2:
-        return self.run.decoder(annotation.ANNOTATOR, annotation.ANNOTATOR)
+    def _annotator(self) -> RuleWriter:
+        """Few calls need it, so it is not loaded with the other models."""
+        if read_record(self.workdir, annotation.ANNOTATOR) != self._annotator_record:
+            raise UserError(f"{self.workdir} has changed since it was loaded; load it again")
+        return self.method.annotator.writer(beside=self._coins("rules").models[0])
 
     def rule_records(
         self, requests: Iterable[tuple[Story, Sequence[Request]]], bar: tqdm
     ) -> Iterator[dict[str, Any]]:
         """The annotator writes for whole stories, and the rule model for those with gaps."""
-        has_annotator = annotation.has_annotator(self.run)
-        for window in windows(requests, WINDOW * self.run.batch_size // 8):
+        has_annotator = "summary" in self._annotator_record
+        for window in windows(requests, WINDOW * self.method.batch_size // 8):
             is_silver = [has_annotator and not story.unknown for story, _ in window]
             sets = {
                 kind: self._write(
@@ -140,16 +147,15 @@ class Model:
             }
             for (story, wanted), kind in zip(window, is_silver, strict=True):
                 found: silver.RuleSets = {request: next(sets[kind]) for request in wanted}
-                yield silver.to_record(story, self.run.settings.rules, found)
+                yield silver.to_record(story, self.settings.rules, found)
 
     def _write(
         self, is_silver: bool, requests: Sequence[tuple[Story, Sequence[Request]]], bar: tqdm
     ) -> Iterator[list[str]]:
-        run, prompts = self.run, []
+        sequencer, prompts = self.method.sequencer, []
         for story, wanted in requests:
-            view = run.sequencer.view(story, story.unknown)
-            prompts += [run.sequencer.rule_prompt(view, *request) for request in wanted]
-        model = self._annotator if is_silver else self._coins("rules").models[0]
-        beam = run.settings.annotator_beam if is_silver else run.settings.limits.for_rules
-        work = functools.partial(write_batch, run, model, beam)
-        return iter(map_in_batches(work, prompts, size=len, batch_size=2 * run.batch_size, bar=bar))
+            view = sequencer.view(story, story.unknown)
+            prompts += [sequencer.rule_prompt(view, *request) for request in wanted]
+        writer = self._annotator if is_silver else self._coins("rules").rule_writer
+        rows = 2 * writer.stories
+        return iter(map_in_batches(writer.write_batch, prompts, size=len, batch_size=rows, bar=bar))

@@ -1,43 +1,79 @@
-"""GPT-2 in Flax NNX."""
+"""GPT-2 (Radford et al., 2019), the paper's backbone."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int, Key
+from jaxtyping import Array, Float, Int
 
-from coins_jax.core import layers
-from coins_jax.core.attention import attention
-from coins_jax.core.layers import MASKED, Dropout, LayerNorm, Linear, at_places, project
-from coins_jax.core.mesh import keep_rows
+from coins_jax.core.nn import hub_names
+from coins_jax.core.nn.hub_names import Link
+from coins_jax.core.nn.layers import Dropout, LayerNorm, Linear, at_places
+from coins_jax.core.nn.pretrained import require_standard
+from coins_jax.core.parallel.mesh import shard_rows
+from coins_jax.models.backbone import Backbone, BackboneConfig, Context, Positions, States
 
-Heads = Float[Array, "rows length heads size"]
-Places = Int[Array, "rows places"]
-# Maps (query, key, value) to the attended values.
-Attend = Callable[[Heads, Heads, Heads], Heads]
+# Options of Hugging Face's GPT-2 that every published size leaves at these values.
+STANDARD = {
+    "activation_function": "gelu_new",
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "tie_word_embeddings": True,
+}
+SHAPE = {
+    "vocab_size": "vocab_size",
+    "layers": "n_layer",
+    "width": "n_embd",
+    "heads": "n_head",
+    "inner_width": "n_inner",
+    "window": "n_positions",
+    "epsilon": "layer_norm_epsilon",
+}
+MATRICES = {
+    "attention_in": "attn.c_attn",
+    "attention_out": "attn.c_proj",
+    "mlp_in": "mlp.c_fc",
+    "mlp_out": "mlp.c_proj",
+}
 
 
 @dataclasses.dataclass(frozen=True)
-class GPT2Config:
-    vocab_size: int
-    layers: int = 12
-    width: int = 768
-    heads: int = 12
-    inner_width: int = 3072
-    window: int = 1024
-    epsilon: float = 1e-5
-    dropout: float = 0.1
-    dtype: str = "float32"
-    remat: bool = False
+class GPT2Config(BackboneConfig):
+    family: str = "gpt2"
+
+    hub_class, hub_prefix = "GPT2LMHeadModel", "transformer."
 
     @property
-    def table_rows(self) -> int:
-        """The vocabulary, padded so that it shards evenly."""
-        return -(-self.vocab_size // 128) * 128
+    def module(self) -> type["GPT2"]:
+        return GPT2
+
+    @classmethod
+    def from_hub(cls, published: Mapping[str, Any]) -> Self:
+        require_standard(published, STANDARD)
+        published = {**published, "n_inner": published.get("n_inner") or 4 * published["n_embd"]}
+        return cls(**{ours: published[theirs] for ours, theirs in SHAPE.items()})
+
+    def to_hub(self) -> dict[str, Any]:
+        return {
+            **STANDARD,
+            **{theirs: getattr(self, ours) for ours, theirs in SHAPE.items()},
+            **{f"{part}_pdrop": self.dropout for part in ("attn", "embd", "resid")},
+        }
+
+    def links(self) -> Iterator[Link]:
+        yield Link("token_table", ["transformer.wte.weight"])
+        yield Link("position_table", ["transformer.wpe.weight"])
+        yield from hub_names.norm("final_norm", "transformer.ln_f")
+        for layer in range(self.layers):
+            here, there = f"blocks.{layer}.", f"transformer.h.{layer}."
+            yield from hub_names.norm(here + "attention_norm", there + "ln_1")
+            yield from hub_names.norm(here + "mlp_norm", there + "ln_2")
+            for ours, theirs in MATRICES.items():
+                yield from hub_names.linear(here + ours, there + theirs, transposed=False)
 
 
 def gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
@@ -46,21 +82,17 @@ def gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
 
 class Block(nnx.Module):
     def __init__(self, config: GPT2Config, rngs: nnx.Rngs):
-        self.heads = config.heads
-        self.attention_norm = LayerNorm(config.width, config.epsilon)
-        self.attention_in = Linear(config.width, 3 * config.width, config.dtype, rngs, splits=True)
-        self.attention_out = Linear(config.width, config.width, config.dtype, rngs)
-        self.mlp_norm = LayerNorm(config.width, config.epsilon)
-        self.mlp_in = Linear(config.width, config.inner_width, config.dtype, rngs, splits=True)
-        self.mlp_out = Linear(config.inner_width, config.width, config.dtype, rngs)
+        self.heads, width = config.heads, config.width
+        linear = functools.partial(Linear, dtype=config.dtype, rngs=rngs, rank=config.rank)
+        self.attention_norm = LayerNorm(width, config.epsilon, frozen=config.rank > 0)
+        self.attention_in = linear(width, 3 * width, split="outputs")
+        self.attention_out = linear(width, width, split="inputs")
+        self.mlp_norm = LayerNorm(width, config.epsilon, frozen=config.rank > 0)
+        self.mlp_in = linear(width, config.inner_width, split="outputs")
+        self.mlp_out = linear(config.inner_width, width, split="inputs")
 
-    def __call__(
-        self,
-        x: Float[Array, "rows length width"],
-        attend: Attend,
-        dropout: Dropout,
-        places: Places | None = None,
-    ) -> Float[Array, "rows places width"]:
+    def __call__(self, x: States, context: Context) -> States:
+        _, attend, dropout, places = context
         projections = jnp.split(self.attention_in(self.attention_norm(x)), 3, axis=-1)
         query, key, value = (part.reshape(*x.shape[:2], self.heads, -1) for part in projections)
         attended = attend(query, key, value).reshape(x.shape)
@@ -70,58 +102,18 @@ class Block(nnx.Module):
         return x + dropout(self.mlp_out(gelu(self.mlp_in(self.mlp_norm(x)))))
 
 
-class GPT2(nnx.Module):
+class GPT2(Backbone):
     def __init__(self, config: GPT2Config, rngs: nnx.Rngs):
-        self.config = config
-        self.token_table = nnx.Param(0.02 * rngs.normal((config.table_rows, config.width)))
-        self.position_table = nnx.Param(0.01 * rngs.normal((config.window, config.width)))
+        super().__init__(config, rngs)
+        positions = 0.01 * rngs.normal((config.window, config.width))
+        self.position_table = nnx.Param(positions, frozen=config.rank > 0)
         self.blocks = nnx.List([Block(config, rngs) for _ in range(config.layers)])
-        self.final_norm = LayerNorm(config.width, config.epsilon)
-
-    def __call__(
-        self,
-        tokens: Int[Array, "rows length"],
-        positions: Int[Array, "rows length"],
-        mask: Bool[Array, "rows length length"],
-        *,
-        keys: Key[Array, " rows"] | None = None,
-        places: Places | None = None,
-    ) -> Float[Array, "rows places width"]:
-        """Final states, attending where `mask` is true. Dropout runs only with `keys`.
-
-        With `places`, the last layer computes no others.
-        """
-        dropout = Dropout(self.config.dropout, keys)
-        attend = functools.partial(attention, mask=mask, dtype=self.config.dtype, dropout=dropout)
-        x = dropout(self.embed(tokens, positions))
-        for layer, block in enumerate(self.blocks):
-            wanted = places if layer == len(self.blocks) - 1 else None
-            run = functools.partial(block, attend=attend, dropout=dropout, places=wanted)
-            x = layers.rematerialised(run, self.config.remat)(x)
-        return self.final_norm(x)
+        self.final_norm = LayerNorm(config.width, config.epsilon, frozen=config.rank > 0)
 
     def embed(
-        self, tokens: Int[Array, "rows length"], positions: Int[Array, "rows length"]
-    ) -> Float[Array, "rows length width"]:
-        return keep_rows(self.token_table[...][tokens] + self.position_table[...][positions])
-
-    def logits(self, states: Float[Array, "*batch width"]) -> Float[Array, "*batch table_rows"]:
-        flat = states.reshape(-1, self.config.width)
-        logits = project(flat, self.token_table[...], self.config.dtype)
-        real = jnp.arange(self.config.table_rows) < self.config.vocab_size
-        return keep_rows(jnp.where(real, logits, MASKED).reshape(*states.shape[:-1], -1), split=-1)
+        self, tokens: Int[Array, "rows length"], positions: Positions, dropout: Dropout
+    ) -> States:
+        return dropout(shard_rows(self.token_vectors(tokens) + self.position_table[...][positions]))
 
 
-random_params = functools.partial(layers.random_params, GPT2)
-shapes = functools.partial(layers.shapes, GPT2)
-bind = functools.partial(layers.bind, GPT2)
-
-
-def for_decoding(config: GPT2Config, params: dict[str, Any]) -> GPT2:
-    """The model with its matrices ready for many small steps."""
-    model = bind(config, jax.tree.map(jnp.asarray, params))
-    model.token_table = nnx.Param(model.token_table[...].astype(config.dtype))
-    for block in model.blocks:
-        for linear in (block.attention_in, block.attention_out, block.mlp_in, block.mlp_out):
-            linear.prepare_for_decoding()
-    return model
+bind = GPT2Config.bind

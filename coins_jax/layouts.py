@@ -24,7 +24,7 @@ SentenceInput = Literal["full", "no_rules", Ablation]
 
 @dataclasses.dataclass(frozen=True)
 class Markers:
-    """Ids of GPT-2's end-of-text token and of the seven added tokens."""
+    """Ids of the end-of-text token and of the seven added tokens."""
 
     end: int
     sos: int
@@ -48,8 +48,8 @@ class Limits:
     rules: Positive
     beam: Annotated[int, Range(1, 101)]
     # 0 is `beam`.
-    rule_beam: Annotated[int, Range(0, 101)] = 0
-    repeat_penalty: Amount = 0.0
+    rule_beam: Annotated[int, Range(0, 101)]
+    repeat_penalty: Amount
 
     @property
     def for_rules(self) -> int:

@@ -8,10 +8,11 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Int, Key
 
-from coins_jax.core.batching import assign, round_up
-from coins_jax.core.work import Work
-from coins_jax.gpt2 import GPT2
+from coins_jax.core.nn.work import Work
+from coins_jax.core.training.batching import round_up
+from coins_jax.core.training.packing import Packing, assign
 from coins_jax.layouts import Tokens
+from coins_jax.models.backbone import Backbone
 
 
 class Pair(NamedTuple):
@@ -67,7 +68,7 @@ def best_shape(batches: Sequence[Sequence[Shape]], largest: Shape) -> Shape:
 
     def cost(shape: Shape) -> float:
         # In tokens of GPT-2 small: attention grows with the row, logits cost 0.45 of a token,
-        # and each pass adds its gradients to the total.
+        # and each microbatch adds its gradients to the total.
         row = shape.tokens * (1 + shape.tokens / 1800) + 0.45 * shape.targets + 40
         return row * sum(len(assign(batch, shape)) for batch in batches)
 
@@ -82,33 +83,31 @@ def best_shape(batches: Sequence[Sequence[Shape]], largest: Shape) -> Shape:
 
 def pack(examples: Sequence[Example], shape: Shape, vocab_size: int) -> Rows:
     """Rows whose weighted loss is the mean over all target tokens of `examples`."""
-    sizes = [size(example) for example in examples]
-    assigned = assign(sizes, shape)
-    tokens, positions, owner, branch = np.zeros((4, len(assigned), shape.tokens), np.int32)
-    places, labels = np.zeros((2, len(assigned), shape.targets), np.int32)
-    weights = np.zeros(places.shape, np.float32)
+    sizes, parts = [size(example) for example in examples], []
+    for owner, example in enumerate(examples, start=1):
+        shared = _shared(example)
+        for number, (prompt, target) in enumerate(example, start=1):
+            inputs = np.concatenate([prompt, target[:-1]])
+            own = np.arange(0 if number == 1 else shared, len(inputs))
+            branch = np.where(own < shared, 0, number)
+            parts.append((inputs[own], own, np.full(len(own), owner), branch))
+    targets, lengths = [p.target for each in examples for p in each], [len(p[0]) for p in parts]
+    layout = Packing(assign(sizes, shape), list(map(len, examples)), lengths)
+    tokens, positions, owners, branches = (
+        layout.spread([part[field] for part in parts], shape.tokens) for field in range(4)
+    )
+    last = [np.arange(end - len(target), end) for end, target in zip(lengths, targets, strict=True)]
+    places, labels = layout.places(last, shape.targets), layout.spread(targets, shape.targets)
     weight = 1 / max(1, sum(size.targets for size in sizes))
-    for row, members in enumerate(assigned):
-        end = targets_end = 0
-        for index in members:
-            shared = _shared(examples[index])
-            for number, (prompt, target) in enumerate(examples[index], start=1):
-                inputs = np.concatenate([prompt, target[:-1]])
-                own = np.arange(0 if number == 1 else shared, len(inputs))
-                span = row, slice(end, end := end + len(own))
-                tokens[span], positions[span], owner[span] = inputs[own], own, index + 1
-                branch[span] = np.where(own < shared, 0, number)
-                span = row, slice(targets_end, targets_end := targets_end + len(target))
-                places[span], labels[span] = np.arange(end - len(target), end), target
-                weights[span] = weight
+    weights = layout.spread([np.full(len(t), weight) for t in targets], shape.targets, np.float32)
     # On the device, an id past the table would be clamped without a word.
     if (top := max(tokens.max(initial=0), labels.max(initial=0))) >= vocab_size:
         raise ValueError(f"token id {top} is outside the embedding table of {vocab_size} rows")
-    return Rows(tokens, positions, owner, branch, places, labels, weights)
+    return Rows(tokens, positions, owners, branches, places, labels, weights)
 
 
 def target_states(
-    model: GPT2, rows: Rows, keys: Key[Array, " rows"] | None = None
+    model: Backbone, rows: Rows, keys: Key[Array, " rows"] | None = None
 ) -> Float[Array, "rows targets width"]:
     """The final states that predict the targets."""
     example, branch = jnp.asarray(rows.example), jnp.asarray(rows.branch)
@@ -120,7 +119,7 @@ def target_states(
 
 
 def target_nll(
-    model: GPT2, rows: Rows, keys: Key[Array, " rows"] | None = None
+    model: Backbone, rows: Rows, keys: Key[Array, " rows"] | None = None
 ) -> Float[Array, "rows targets"]:
     """The negative log-likelihood of each target. No other token gets logits."""
     logits = model.logits(target_states(model, rows, keys))

@@ -1,4 +1,7 @@
-"""The COINS recursion: rules, then a sentence, then the new context, in one scan on the device."""
+"""The COINS recursion, Algorithm 1 of Paul and Frank (2021), as one scan on the device.
+
+Each step writes rules, then the next sentence, and puts that sentence into the context.
+"""
 
 import dataclasses
 import functools
@@ -11,11 +14,13 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from coins_jax import layouts
-from coins_jax.beam import Draws, Hypotheses
-from coins_jax.core.mesh import on_each_device
+from coins_jax.core.nn import kernels
+from coins_jax.core.parallel.mesh import on_each_device
 from coins_jax.decoding import generate
-from coins_jax.gpt2 import GPT2
+from coins_jax.decoding.beam import Hypotheses
+from coins_jax.decoding.sampling import Sampling
 from coins_jax.layouts import PAD, Limits, Markers, SentenceInput
+from coins_jax.models.backbone import Backbone
 
 
 class Drafts(NamedTuple):
@@ -29,7 +34,7 @@ class Drafts(NamedTuple):
 
 
 class Memory(NamedTuple):
-    """Mem_IR: the rule model's final states at the Effect tokens, then at the Cause tokens."""
+    """Mem_IR (line 10): the rule model's final states at the Effect, then the Cause tokens."""
 
     states: Float[Array, "stories steps 2*rule_limit width"]
     mask: Bool[Array, "stories steps 2*rule_limit"]
@@ -41,21 +46,21 @@ class Steps(NamedTuple):
     memory: Memory | None
 
 
-@functools.partial(jax.jit, static_argnames=("marks", "limit", "beam", "rules", "penalty"))
+@functools.partial(kernels.jit, static_argnames=("marks", "limit", "beam", "rules", "penalty"))
 def write(
-    model: GPT2,
+    model: Backbone,
     prompts: Int[Array, "rows length"],
     marks: Markers,
     *,
     limit: int,
     beam: int,
     rules: bool,
-    draws: Draws | None = None,
+    sampling: Sampling | None = None,
     penalty: float = 0,
 ) -> Int[Array, "rows limit"]:
     """The best continuation of each prompt, or a sampled one, without `[END]`."""
 
-    def search(model: GPT2, rows: tuple[Array, Draws | None]) -> Hypotheses:
+    def search(model: Backbone, rows: tuple[Array, Sampling | None]) -> Hypotheses:
         return generate(
             model,
             rows[0],
@@ -63,11 +68,11 @@ def write(
             limit=limit,
             beam=beam,
             rules=rules,
-            draws=rows[1],
+            sampling=rows[1],
             penalty=penalty,
         )
 
-    best = on_each_device(search, model, (prompts, draws)).best(marks.end)
+    best = on_each_device(search, model, (prompts, sampling)).best(marks.end)
     if not rules:
         return best
     # A rule set that reached the limit was stopped inside a rule.
@@ -86,13 +91,15 @@ class Stepper:
     limits: Limits
     shown: SentenceInput = "full"
 
-    def rules(self, model: GPT2, prompts: Int[Array, "rows length"]) -> Int[Array, "rows limit"]:
+    def rules(
+        self, model: Backbone, prompts: Int[Array, "rows length"]
+    ) -> Int[Array, "rows limit"]:
         limit, beam = self.limits.rules, self.limits.for_rules
         return write(model, prompts, self.marks, limit=limit, beam=beam, rules=True)
 
     def sentence(
         self,
-        model: GPT2,
+        model: Backbone,
         prompts: Int[Array, "stories length"],
         slots: Int[Array, "stories slots width"],
     ) -> Int[Array, "stories limit"]:
@@ -104,7 +111,7 @@ class Stepper:
 
 
 def _rule_states(
-    model: GPT2, prompts: Int[Array, "rows length"], rules: Int[Array, "rows limit"]
+    model: Backbone, prompts: Int[Array, "rows length"], rules: Int[Array, "rows limit"]
 ) -> Float[Array, "rows limit width"]:
     def states_of(row: tuple[Array, Array]) -> Float[Array, "limit width"]:
         prompt, written = row
@@ -118,10 +125,10 @@ def _rule_states(
     return lax.map(states_of, (prompts, rules))
 
 
-@functools.partial(jax.jit, static_argnames=("stepper", "context_length", "memory"))
+@functools.partial(kernels.jit, static_argnames=("stepper", "context_length", "memory"))
 def recurse(
-    rule_model: GPT2,
-    sentence_model: GPT2,
+    rule_model: Backbone,
+    sentence_model: Backbone,
     drafts: Drafts,
     stepper: Stepper,
     *,
@@ -133,28 +140,28 @@ def recurse(
     return on_each_device(scan, (rule_model, sentence_model), drafts)
 
 
-@functools.partial(jax.jit, static_argnames=("stepper", "context_length", "count"))
+@functools.partial(kernels.jit, static_argnames=("stepper", "context_length", "count"))
 def branch(
-    rule_model: GPT2,
-    sentence_model: GPT2,
+    rule_model: Backbone,
+    sentence_model: Backbone,
     drafts: Drafts,
     stepper: Stepper,
     *,
     context_length: int,
     count: int,
-    draws: Draws | None,
+    sampling: Sampling | None,
 ) -> tuple[Int[Array, "stories 2 rule_limit"], Hypotheses]:
     """The first step alone: its rules and its `count` best sentences, or a sample of each."""
     marks, limits = stepper.marks, stepper.limits
 
     def step(
-        models: tuple[GPT2, GPT2], rows: tuple[Drafts, Draws | None]
+        models: tuple[Backbone, Backbone], rows: tuple[Drafts, Sampling | None]
     ) -> tuple[Array, Hypotheses]:
-        (slots, missing, forced, is_forced), draws = rows
+        (slots, missing, forced, is_forced), sampling = rows
         write_rules = functools.partial(stepper.rules, models[0])
-        if draws:
-            keys = jax.vmap(lambda key: jax.random.split(key, 3))(draws.keys)
-            for_rules = Draws(keys[:, 1:].ravel(), *(each.repeat(2) for each in draws[1:]))
+        if sampling:
+            keys = jax.vmap(lambda key: jax.random.split(key, 3))(sampling.keys)
+            for_rules = Sampling(keys[:, 1:].ravel(), *(each.repeat(2) for each in sampling[1:]))
             write_rules = functools.partial(
                 write,
                 models[0],
@@ -162,13 +169,13 @@ def branch(
                 limit=limits.rules,
                 beam=1,
                 rules=True,
-                draws=for_rules,
+                sampling=for_rules,
             )
-            draws = draws._replace(keys=keys[:, 0])
-        _, rules, prompts = _reason(
+            sampling = sampling._replace(keys=keys[:, 0])
+        _, rules, prompts = _inference_step(
             stepper, context_length, write_rules, (slots, missing), (forced[:, 0], is_forced[:, 0])
         )
-        beam = 1 if draws else max(count, limits.beam)
+        beam = 1 if sampling else max(count, limits.beam)
         return rules, generate(
             models[1],
             prompts,
@@ -177,21 +184,21 @@ def branch(
             beam=beam,
             rules=False,
             keep=count,
-            draws=draws,
-            penalty=0 if draws else limits.repeat_penalty,
+            sampling=sampling,
+            penalty=0 if sampling else limits.repeat_penalty,
         )
 
-    return on_each_device(step, (rule_model, sentence_model), (drafts, draws))
+    return on_each_device(step, (rule_model, sentence_model), (drafts, sampling))
 
 
-def _reason(
+def _inference_step(
     stepper: Stepper,
     context_length: int,
     write_rules: Callable[[Array], Array],
     known: tuple[Array, Array],
     given: tuple[Array, Array],
 ) -> tuple[Array, Int[Array, "stories 2 rule_limit"], Array]:
-    """A step up to its sentence: the rule model's prompts, the rules, and the sentence's prompt."""
+    """Lines 5 to 7. Returns the rule model's prompts, its rules, and the sentence's prompt."""
     (slots, missing), (forced, is_forced) = known, given
     marks, width = stepper.marks, slots.shape[2]
 
@@ -219,7 +226,7 @@ def _scan(
     stepper: Stepper,
     context_length: int,
     memory: bool,
-    models: tuple[GPT2, GPT2],
+    models: tuple[Backbone, Backbone],
     drafts: Drafts,
 ) -> Steps:
     (rule_model, sentence_model), (stories, _, width) = models, drafts.slots.shape
@@ -227,9 +234,11 @@ def _scan(
 
     def step(known: tuple[Array, Array], given: tuple[Array, Array]) -> tuple[tuple, Steps]:
         slots, missing = known
-        prompts, rules, wanted = _reason(stepper, context_length, write_rules, known, given)
+        prompts, rules, wanted = _inference_step(stepper, context_length, write_rules, known, given)
+        # Line 8: the generation step.
         sentence = stepper.sentence(sentence_model, wanted, slots)
 
+        # Line 13: the sentence fills the first missing slot.
         filled = missing & (jnp.cumsum(missing, axis=1) == 1)
         padded = jnp.pad(sentence, ((0, 0), (0, width - sentence.shape[1])), constant_values=PAD)
         slots = jnp.where(filled[..., None], padded[:, None], slots)

@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Annotated, Literal
 
-from coins_jax.core.configs import Amount, Count, Dtype, Name, Positive, Range, Share
-from coins_jax.core.optimizers import Training
-from coins_jax.core.passes import Machine
+from coins_jax.core.configs import Adapters, Amount, Count, Dtype, Name, Positive, Range, Share
+from coins_jax.core.parallel.microbatches import Machine
+from coins_jax.core.training.optimizers import Training
 from coins_jax.data.records import RuleForm, Task
 from coins_jax.layouts import Limits, SentenceInput
 
@@ -34,11 +34,11 @@ class Data:
     max_train: Count
     max_dev: Count
     max_test: Count
-    conceptnet: str = ""
-    atomic: str = ""
-    omcs: str = ""
-    word_vectors: str = ""
-    gaps: Literal["task", "anywhere"] = "task"
+    conceptnet: str
+    atomic: str
+    omcs: str
+    word_vectors: str
+    gaps: Literal["task", "anywhere"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +92,7 @@ class Settings(Machine):
     annotator: Training
     training: Training
     dropout: Share
+    adapters: Adapters
     added_token_boost: Amount
     warm_start: bool
     decode_batch_size: Count
@@ -99,7 +100,7 @@ class Settings(Machine):
     knowledge: Knowledge
     grf: Grf
     recurrent: Recurrent
-    sentence_input: SentenceInput = "full"
+    sentence_input: SentenceInput
 
     @property
     def annotator_beam(self) -> int:

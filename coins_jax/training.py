@@ -3,60 +3,64 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, Float, Int, Key, PyTree
 
-from coins_jax import gpt2, packing
-from coins_jax.core import optimizers, trainer
-from coins_jax.core.batching import batch_indices
-from coins_jax.core.optimizers import Training
-from coins_jax.core.passes import Hardware, map_rows
-from coins_jax.core.work import Work
-from coins_jax.gpt2 import GPT2Config
-from coins_jax.layouts import Markers
+from coins_jax import packing
+from coins_jax.core.configs import Adapters
+from coins_jax.core.nn import adapters, kernels
+from coins_jax.core.nn.work import Work
+from coins_jax.core.parallel.microbatches import Hardware, map_rows
+from coins_jax.core.training import optimizers, trainer
+from coins_jax.core.training.batching import Epochs
+from coins_jax.core.training.optimizers import Training
+from coins_jax.core.training.packing import largest
+from coins_jax.models.backbone import BackboneConfig
 from coins_jax.packing import Example, Rows, Shape
 
 # What one story or annotation gives each model to learn.
 Item = Mapping[str, Sequence[Example]]
-# From the number of steps, and of those in an epoch.
+# Makes an optimiser from the number of steps in all, and in an epoch.
 Optimizer = Callable[[int, int], optax.GradientTransformation]
 
 
 @dataclasses.dataclass(frozen=True)
 class LanguageLoss:
-    config: GPT2Config
+    """The targets' negative log-likelihood: COINS's eq. 2 for rules, and eq. 3 for sentences."""
+
+    config: BackboneConfig
 
     def __call__(
         self, params: PyTree, rows: Rows, keys: Key[Array, " rows"] | None
     ) -> Float[Array, " rows"]:
-        nll = packing.target_nll(gpt2.bind(self.config, params), rows, keys)
+        nll = packing.target_nll(self.config.bind(params), rows, keys)
         return (nll * rows.weights).sum(1)
 
 
-def _largest(sizes: Sequence[Shape]) -> Shape:
-    return Shape(*np.max(sizes, axis=0).tolist())
-
-
-def pack_for_scoring(examples: Sequence[Example], config: GPT2Config) -> Rows:
+def pack_for_scoring(examples: Sequence[Example], config: BackboneConfig) -> Rows:
     sizes = [packing.size(example) for example in examples]
     return packing.pack(
-        examples, packing.best_shape([sizes[:64]], _largest(sizes)), config.vocab_size
+        examples, packing.best_shape([sizes[:64]], largest(sizes)), config.vocab_size
     )
 
 
-def boosted_adam(training: Training, marks: Markers, boost: float) -> Optimizer:
-    """Adam, with the learning rate of the added tokens' embeddings multiplied by `boost`."""
+class Boosts(NamedTuple):
+    """New parameters learn faster than pretrained ones."""
 
-    def scale(updates: PyTree, _: PyTree) -> PyTree:
-        table = updates["token_table"]
-        boosted = jnp.isin(jnp.arange(len(table)), jnp.array(marks.added))[:, None]
-        return updates | {"token_table": table * jnp.where(boosted, boost, 1)}
+    added_tokens: float = 1
+    adapters: Adapters = Adapters()
 
-    return lambda steps, _: optax.chain(optimizers.adam(training, steps), optax.stateless(scale))
+
+def boosted_adam(training: Training, config: BackboneConfig, boosts: Boosts) -> Optimizer:
+    boost = optax.stateless(
+        lambda updates, _: config.boost_added_tokens(updates, boosts.added_tokens)
+    )
+    return lambda steps, _: adapters.boosted(
+        optax.chain(optimizers.adam(training, steps), boost), boosts.adapters
+    )
 
 
 def story_task(
@@ -74,9 +78,8 @@ def story_task(
     cpu_rows: int = 1,
 ) -> trainer.Task:
     """Epochs over `count` items, with a dev loss after each. `rows` packs a choice of them."""
-    steps_per_epoch = math.ceil(count / training.batch_size)
-    steps = training.epochs * steps_per_epoch
-    row_loss = jax.jit(lambda params, rows: loss(params, rows, None))
+    epochs = Epochs(count, training.batch_size, training.epochs)
+    row_loss = kernels.jit(lambda params, rows: loss(params, rows, None), dtype)
 
     def dev_losses(params: PyTree, hardware: Hardware) -> dict[str, float]:
         return {
@@ -86,13 +89,13 @@ def story_task(
 
     return trainer.Task(
         loss=loss,
-        optimizer=optimizer(steps, steps_per_epoch),
-        steps=steps,
-        batch=lambda step: rows(batch_indices(count, training.batch_size, seed, step)),
+        optimizer=optimizer(epochs.steps, epochs.steps_per_epoch),
+        steps=epochs.steps,
+        batch=lambda step: rows(epochs.batch(seed, step)),
         max_rows=training.batch_size * rows_an_item,
-        steps_per_epoch=steps_per_epoch,
+        steps_per_epoch=epochs.steps_per_epoch,
         dev=dev_losses,
-        dev_every=steps_per_epoch,
+        dev_every=epochs.steps_per_epoch,
         seed=seed,
         work=work,
         dtype=dtype,
@@ -103,11 +106,10 @@ def story_task(
 def language_task(
     train: Sequence[Item],
     dev: Sequence[Item],
-    config: GPT2Config,
-    marks: Markers,
+    config: BackboneConfig,
     training: Training,
+    boosts: Boosts,
     *,
-    added_token_boost: float,
     seed: int,
     loss: type[LanguageLoss] = LanguageLoss,
 ) -> trainer.Task:
@@ -117,17 +119,16 @@ def language_task(
         return [example for index in chosen for example in train[index][name]]
 
     def shape(name: str) -> Shape:
-        sampled = range(math.ceil(min(256, training.epochs * len(train)) / training.batch_size))
-        # With one seed, so that runs with other seeds share their compiled step.
-        chosen = (batch_indices(len(train), training.batch_size, 0, step) for step in sampled)
-        batches = [list(map(packing.size, examples(each, name))) for each in chosen]
-        largest = _largest([packing.size(example) for item in train for example in item[name]])
-        return packing.best_shape(batches, largest)
+        sample = epochs.sample(math.ceil(min(256, epochs.epochs * len(train)) / epochs.batch_size))
+        batches = [list(map(packing.size, examples(each, name))) for each in sample]
+        sizes = [packing.size(example) for item in train for example in item[name]]
+        return packing.best_shape(batches, largest(sizes))
 
+    epochs = Epochs(len(train), training.batch_size, training.epochs)
     shapes = {name: shape(name) for name in train[0]}
     return story_task(
         loss(config),
-        boosted_adam(training, marks, added_token_boost),
+        boosted_adam(training, config, boosts),
         training,
         count=len(train),
         rows=lambda chosen: {

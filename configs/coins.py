@@ -4,6 +4,8 @@ from dataclasses import asdict
 
 from ml_collections import ConfigDict
 
+from coins_jax.core.config_files import as_defaults
+from coins_jax.core.configs import Adapters
 from coins_jax.settings import Analyses, Grf, Knowledge, Recurrent
 
 
@@ -12,7 +14,7 @@ def get_config(preset: str = "") -> ConfigDict:
     config.method = "coins"  # Or gpt2, ke, glucose_gpt2, gpt2_omcs, grf, seq2seq, ie_ga.
     config.task = "nsc"  # Or seg.
     config.rules = "general"  # Or specific.
-    config.model = "openai-community/gpt2"
+    config.model = "openai-community/gpt2"  # Or any GPT-2, Llama or Qwen2.
     config.init_from = ""
     config.seed = 0
     config.upstream_seed = 0
@@ -43,6 +45,7 @@ def get_config(preset: str = "") -> ConfigDict:
     config.annotator = {"epochs": 4, "batch_size": 4, "learning_rate": 2e-4, **optimizer}
     config.training = {"epochs": 1, "batch_size": 4, "learning_rate": 1e-4, **optimizer}
     config.dropout = 0.1
+    config.adapters = asdict(Adapters())
     config.added_token_boost = 10.0
     config.warm_start = True
     config.sentence_input = "full"  # Or no_rules, rules_only, no_ending, no_rules_no_ending.
@@ -67,7 +70,11 @@ def get_config(preset: str = "") -> ConfigDict:
     config.checkpoint_minutes = 10.0
 
     PRESETS[preset](config)
-    return config
+    return as_defaults(config)
+
+
+def _smollm2(config: ConfigDict) -> None:
+    config.model, config.adapters.rank = "HuggingFaceTB/SmolLM2-360M", 16
 
 
 def _paper(config: ConfigDict) -> None:
@@ -91,4 +98,4 @@ def _tiny(config: ConfigDict) -> None:
     config.for_method.ie_ga.training.update(epochs=2, batch_size=8)
 
 
-PRESETS = {"": lambda config: None, "paper": _paper, "tiny": _tiny}
+PRESETS = {"": lambda config: None, "smollm2": _smollm2, "paper": _paper, "tiny": _tiny}

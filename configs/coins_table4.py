@@ -43,7 +43,7 @@ def get_config(preset: str = "") -> ConfigDict:
         dict(name="Human", published=(None, None, 24.53, 12.1, 20.2)),
     ]
     config.notes = [
-        "The oracle reads rules that were written from the answer, and is an upper bound.",
+        "The oracle reads rules that were written from the answer; it may still score lower.",
         "The paper's perplexity for COINS is taken to be that under silver rules.",
         "Its tokenisation is unknown, so BLEU and ROUGE compare only roughly.",
         "KE has no classifier of fake stories and masks no names. GRF has GPT-2's layout and beam.",

@@ -38,7 +38,7 @@ def get_config(preset: str = "") -> ConfigDict:
     ]
     config.notes = [
         "The paper quotes the first four rows and GRF from the GRF paper.",
-        "The oracle reads rules that were written from the answer, and is an upper bound.",
+        "The oracle reads rules that were written from the answer; it may still score lower.",
         "Distinct-N falls as a test set grows, so it compares only at equal size.",
     ]
     return config

@@ -4,6 +4,8 @@ import dataclasses
 
 from ml_collections import ConfigDict
 
+from coins_jax.core.config_files import as_defaults
+from coins_jax.core.configs import Adapters
 from erec_jax.graph.settings import Embedding
 from erec_jax.settings import Intermediate
 
@@ -20,6 +22,7 @@ def get_config(preset: str = "") -> ConfigDict:
     config.tagger = "textblob"  # Or spacy.
     config.alignment = "first"  # Or all: the word pieces of a verb that carry its event.
     config.dropout = 0.1
+    config.adapters = dataclasses.asdict(Adapters())
     config.pooling = "auto"  # Or cls, blank: where a pair is scored.
     config.keep_head = True  # The scorer starts as the next-sentence head.
 
@@ -50,7 +53,7 @@ def get_config(preset: str = "") -> ConfigDict:
     config.pretraining.update(length=40, dae_loss="softmax", probe_every=0, margin=0.37)
 
     # Runs if data.choices is named.
-    config.intermediate = dataclasses.asdict(Intermediate(average=0.5))
+    config.intermediate = dataclasses.asdict(Intermediate())
 
     # Fine-tuning takes the section that `task` names.
     shared |= {"batch_size": 20, "learning_rate": 2e-5, "length": 0}
@@ -77,7 +80,7 @@ def get_config(preset: str = "") -> ConfigDict:
     config.checkpoint_minutes = 10.0
 
     PRESETS[preset](config)
-    return config
+    return as_defaults(config)
 
 
 def _bert(config: ConfigDict) -> None:

@@ -5,6 +5,8 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from coins_jax.core.errors import UserError
+from coins_jax.core.process import as_guest
+from coins_jax.core.process import tune as tune_process
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
@@ -12,26 +14,27 @@ if TYPE_CHECKING:
     from coins_jax.core.configs import Dtype
     from erec_jax.api import Model
 
-__all__ = ["UserError", "get_config", "load", "train"]
+__all__ = ["UserError", "get_config", "load", "train", "tune_process"]
 
 
+@as_guest()
 def load(path: str | os.PathLike[str], *, dtype: "Dtype | None" = None) -> "Model":
     """The trained model of a workdir or an Orbax export."""
-    from coins_jax.core import cli, runtime
+    from coins_jax.core.io import files
     from erec_jax.api import Model
-    from erec_jax.run import Run
+    from erec_jax.pipeline.prediction import Predictor
 
-    runtime.tune()
-    return Model(Run.open(cli.path(os.fspath(path)), dtype=dtype))
+    return Model(Predictor.load(files.real(path), dtype))
 
 
 def get_config(preset: str = "", *, method: str = "erec") -> "ConfigDict":
     """The settings of `method`, to change and give to `train`. A preset is paper or tiny."""
-    from coins_jax.core import api
+    from coins_jax.core.workflow import api
 
     return api.get_config("erec", preset, method)
 
 
+@as_guest()
 def train(
     config: "ConfigDict",
     workdir: str | os.PathLike[str],
@@ -40,7 +43,7 @@ def train(
     reuse: bool = False,
 ) -> dict[str, Any]:
     """Runs or continues the pipeline, and returns what its results.json holds."""
-    from coins_jax.core import api
-    from erec_jax import pipeline
+    from coins_jax.core.workflow import api
+    from erec_jax.pipeline import assembly
 
-    return api.train(pipeline.build, config, workdir, redo, reuse)
+    return api.train(assembly.build, config, workdir, redo, reuse)

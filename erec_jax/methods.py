@@ -6,14 +6,16 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from coins_jax.core import registry, trainer
-from erec_jax.bert import BertConfig, Table
-from erec_jax.choice import Chooser, choice_loss, choice_task
-from erec_jax.inference import Inferrer, inference_task
-from erec_jax.pretraining import Pretrainer, pretraining_task
-from erec_jax.sequences import Sequencer, Text
+from coins_jax.core import registry
+from coins_jax.core.training import trainer
+from erec_jax.inputs.sequences import Sequencer, Text
+from erec_jax.models.bert import BertConfig, Table
+from erec_jax.models.heads import Chooser, EntailmentClassifier, Pretrainer
+from erec_jax.objectives.choice import choice_loss, choice_task
+from erec_jax.objectives.entailment import entailment_task
+from erec_jax.objectives.pretraining import pretraining_task
+from erec_jax.objectives.training import Labelled
 from erec_jax.settings import Settings
-from erec_jax.training import Labelled
 
 METHODS = {
     "erec": "erec_jax.methods:Erec",
@@ -24,7 +26,7 @@ METHODS = {
 }
 
 
-class Material(NamedTuple):
+class StageTwoData(NamedTuple):
     """What stage 2 has to work with."""
 
     settings: Settings
@@ -32,7 +34,7 @@ class Material(NamedTuple):
     table: Table
     sequencer: Sequencer
     pairs: Sequence[tuple[Text, Text]]
-    # Of `data.nli`'s pairs.
+    # The label of each pair, if they come from `data.nli`.
     labels: Sequence[int]
     # The dev questions of the final task.
     dev: Labelled
@@ -46,18 +48,18 @@ class Method:
     learns_from: ClassVar[Literal["pairs", "nli"] | None] = None
     model: ClassVar[type[Any]] = Pretrainer
     kept: ClassVar[tuple[str, ...]] = ("encoder",)
-    # Of fine-tuning.
+    # The loss of fine-tuning.
     loss = staticmethod(choice_loss)
 
-    def stage_two(self, material: Material) -> trainer.Task:
+    def stage_two(self, data: StageTwoData) -> trainer.Task:
         raise NotImplementedError("a method that learns from data must say how")
 
 
 class NoEvents(Method):
     learns_from = "pairs"
 
-    def stage_two(self, material: Material) -> trainer.Task:
-        settings, config, table, sequencer, pairs, _, dev = material
+    def stage_two(self, data: StageTwoData) -> trainer.Task:
+        settings, config, table, sequencer, pairs, _, dev = data
         return pretraining_task(
             config, table, settings.pretraining, sequencer, pairs, dev, settings.upstream_seed
         )
@@ -72,14 +74,14 @@ class CausalBert(Method):
 
     learns_from, model, kept = "pairs", Chooser, ("encoder", "score")
 
-    def stage_two(self, material: Material) -> trainer.Task:
-        settings, config, table, sequencer, pairs, _, dev = material
+    def stage_two(self, data: StageTwoData) -> trainer.Task:
+        settings, config, table, sequencer, pairs, _, dev = data
         stage, seed = settings.pretraining, settings.upstream_seed
         offsets = np.random.default_rng(seed).integers(1, len(pairs), (len(pairs), 2))
         others = (offsets + np.arange(len(pairs))[:, None]) % len(pairs)
         rivals = [
             [(cause, effect), (pairs[one][0], effect), (cause, pairs[two][1])]
-            for (cause, effect), (one, two) in zip(pairs, others, strict=True)
+            for (cause, effect), (one, two) in zip(pairs, others.tolist(), strict=True)
         ]
         joined = [[sequencer.join(*pair, stage.length) for pair in each] for each in rivals]
         shared = {key: value for key, value in vars(stage).items() if key in vars(settings.copa)}
@@ -88,13 +90,13 @@ class CausalBert(Method):
 
 
 class TransBert(Method):
-    learns_from, model = "nli", Inferrer
+    learns_from, model = "nli", EntailmentClassifier
 
-    def stage_two(self, material: Material) -> trainer.Task:
-        settings, config, table, sequencer, pairs, labels, _ = material
+    def stage_two(self, data: StageTwoData) -> trainer.Task:
+        settings, config, table, sequencer, pairs, labels, _ = data
         stage = settings.pretraining
         joined = [sequencer.join(*pair, stage.length) for pair in pairs]
-        return inference_task(config, table, stage, joined, labels, settings.upstream_seed)
+        return entailment_task(config, table, stage, joined, labels, settings.upstream_seed)
 
 
 def find(name: str) -> Method:

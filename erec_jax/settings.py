@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Annotated, Literal
 
-from coins_jax.core.configs import Amount, Count, Dtype, Name, Positive, Range, Share
-from coins_jax.core.optimizers import Training
-from coins_jax.core.passes import Machine
+from coins_jax.core.configs import Adapters, Amount, Count, Dtype, Name, Positive, Range, Share
+from coins_jax.core.parallel.microbatches import Machine
+from coins_jax.core.training.optimizers import Training
+from erec_jax.data.events import TaggerName
 from erec_jax.data.records import Task
-from erec_jax.events import TaggerName
 from erec_jax.graph.settings import Embedding
 
 GRAPH_PATHS = ("graph", "graph_vocabulary", "embeddings")
@@ -37,9 +37,9 @@ class Data:
     max_test: Count
     max_pairs: Count
     max_graph_pairs: Count
-    nli: str = ""
-    choices: str = ""
-    max_choices: Count = 0
+    nli: str
+    choices: str
+    max_choices: Count
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Pretraining(EncoderTraining):
     dae_loss: DaeLoss
     probe_every: Count
     # CausalBERT's.
-    margin: Amount = 0.37
+    margin: Amount
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +64,7 @@ class ChoiceTraining(EncoderTraining):
     loss: ChoiceLoss
     margin: Amount
     # The share of the weights that it started from in those that it ends with.
-    average: Share = dataclasses.field(default=0.0, kw_only=True)
+    average: Share
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,6 +84,7 @@ class Intermediate(ChoiceTraining):
     length: Count = 0
     loss: ChoiceLoss = "cross_entropy"
     margin: Amount = 0.37
+    average: Share = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,14 +99,15 @@ class Settings(Machine):
     tagger: TaggerName
     alignment: Alignment
     dropout: Share
+    adapters: Adapters
     data: Data
     embedding: Embedding
     pretraining: Pretraining
     copa: FineTuning
     sct: FineTuning
     intermediate: Intermediate
-    keep_head: bool = False
-    pooling: Literal["auto", "cls", "blank"] = "cls"
+    keep_head: bool
+    pooling: Literal["auto", "cls", "blank"]
 
     @property
     def fine_tuning(self) -> FineTuning:

@@ -70,7 +70,7 @@ install='set -e; mkdir -p ~/.coins-jax; cd ~/.coins-jax
 flock -n lock true || { kill "$(cat pid)"; flock -w 600 lock true; }
 rm -rf tree; mkdir tree; tar -xzf ../coins-jax.tar.gz -C tree
 [ -x tools/bin/uv ] || python3 -m pip install --quiet --target tools uv
-[ -d venv ] || tools/bin/uv venv --quiet --python 3.12 venv
+[ -d venv ] || tools/bin/uv venv --quiet --python 3.14 venv
 cd tree; ../tools/bin/uv pip install --quiet --python ../venv -c constraints.txt -e ".[tpu]"'
 # shellcheck disable=SC2016
 train='cd ~/.coins-jax/tree; echo $$ >../pid

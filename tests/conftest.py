@@ -1,7 +1,7 @@
 import os
+import shutil
 import subprocess
 import sys
-from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,10 +12,10 @@ from hypothesis import settings
 os.environ["JAX_PLATFORMS"] = os.environ.get("JAX_PLATFORMS", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-# Compiling takes most of the time, and this way a third as long. JAX 0.11 drops the second flag.
-QUICK = ["--xla_backend_optimization_level=0"]
-QUICK += ["--xla_cpu_use_fusion_emitters=false"] * metadata.version("jax").startswith("0.10.")
-os.environ.setdefault("XLA_FLAGS", " ".join(QUICK))
+# Compiling takes most of the time, and this way a third as long.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_opt_preset=FAST_COMPILE"
+)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -40,8 +40,31 @@ def compile_cache(shared_folder):
     """Shared by the tests and the processes they start, and kept out of the user's own cache."""
     import jax
 
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder = str(shared_folder / "compile_cache")
+    folder = os.environ.setdefault(
+        "JAX_COMPILATION_CACHE_DIR", str(shared_folder / "compile_cache")
+    )
     jax.config.update("jax_compilation_cache_dir", folder)
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs a command in this process. It returns what was printed or, if it fails, the one line."""
+    import coins_jax.cli
+    import erec_jax.cli
+
+    def run(system, *flags, status=0):
+        main = {"coins": coins_jax.cli.main, "erec": erec_jax.cli.main}[system]
+        found, (out, err) = main(list(map(str, flags))), capsys.readouterr()
+        assert found == status, err
+        assert not status or err.splitlines()[-1].startswith("error: ")
+        return err.splitlines()[-1] if status else out
+
+    return run
+
+
+@pytest.fixture
+def copy_of(tiny_run, tmp_path):
+    return lambda system: shutil.copytree(tiny_run(system).workdir, tmp_path / system)
 
 
 @pytest.fixture(scope="session")

@@ -8,10 +8,10 @@ import torch
 import transformers
 from scipy.special import erf, softmax
 
-from erec_jax import pretrained
-from erec_jax.bert import BertConfig
-from erec_jax.sequences import Joined
-from erec_jax.training import Architecture
+from erec_jax.inputs.sequences import Joined
+from erec_jax.models import pretrained
+from erec_jax.models.bert import BertConfig
+from erec_jax.models.heads import Architecture
 
 VOCAB, EVENT_WIDTH = 60, 8
 PLAIN = BertConfig(VOCAB, layers=3, width=16, heads=2, inner_width=24, window=64, dropout=0)

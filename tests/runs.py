@@ -90,3 +90,13 @@ def arrays(workdir):
         found["vectors"] = file["vectors"]
     assert len(found) >= 2
     return found
+
+
+def tiny(system, workdir, *flags):
+    """The flags with which a command continues the `tiny_run`."""
+    config = f"--config={system}:tiny", "--config.dtype=float32"
+    return system, "train", *config, f"--workdir={workdir}", *flags
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in listing(folder)}

@@ -5,14 +5,15 @@ import typing
 from collections.abc import Sequence
 from typing import Any
 
-from coins_jax import check, metrics
-from coins_jax.core import cli
+from coins_jax.cli import check
+from coins_jax.core.cli import parsing
 from coins_jax.data.records import RELATIONS, RuleForm, Task
-from coins_jax.scoring import score_files
+from coins_jax.evaluation import metrics
+from coins_jax.evaluation.scoring import score_files
 
 
-def _commands() -> cli.Commands:
-    commands = cli.Commands("coins", "Story completion with inference rules.")
+def _commands() -> parsing.Commands:
+    commands = parsing.Commands("coins", "Story completion with inference rules.", formats=["peft"])
     complete = commands.add_using_model(
         "complete", "Write the missing sentences of stories, as JSON lines."
     )
@@ -20,8 +21,8 @@ def _commands() -> cli.Commands:
         "rules", "Write the causes and effects of stories' sentences, as silver rules."
     )
     for writes in (complete, rules):
-        writes.add_argument("--input", required=True, help=cli.SOURCE)
-        writes.add_argument("--output", type=cli.path, help="default: standard output")
+        writes.add_argument("--input", required=True, help=parsing.SOURCE)
+        writes.add_argument("--output", type=parsing.path, help="default: standard output")
     for relation in RELATIONS:
         complete.add_argument(
             f"--{relation}",
@@ -37,9 +38,13 @@ def _commands() -> cli.Commands:
         "--top_p", default=1, help="sample from the likeliest tokens of this mass"
     )
     complete.add_argument("--seed", default=0, help="of sampling")
-    complete.add_argument("--memory", type=cli.path, metavar="FILE.npz", help="save Mem_IR there")
+    complete.add_argument(
+        "--memory", type=parsing.path, metavar="FILE.npz", help="save Mem_IR there"
+    )
     which = rules.add_mutually_exclusive_group()
-    which.add_argument("--sentences", type=int, nargs="+", default=(), help="from 1; default: all")
+    which.add_argument(
+        "--sentences", type=int, nargs="+", action="extend", default=[], help="from 1; default: all"
+    )
     which.add_argument("--for_training", action="store_true", help="only what data.rules needs")
     evaluate = commands.add_using_model("evaluate", "Score a trained model, as JSON.")
     evaluate.add_argument("--input", help="whole stories; default: the run's test stories")
@@ -49,12 +54,20 @@ def _commands() -> cli.Commands:
         )
 
     commands.check.add_argument("--kind", choices=check.KINDS, help="default: what it looks like")
-    commands.check.add_argument("--rules", choices=typing.get_args(RuleForm), default="general")
+    commands.check.add_argument(
+        "--rules", choices=typing.get_args(RuleForm), help="default: general, if it has those"
+    )
 
     score = commands.add("score", "Score any system's outputs against references, as JSON.")
     score.add_argument("--task", required=True, choices=typing.get_args(Task))
     score.add_argument("--hypotheses", required=True, help="a line each, or complete's output")
-    score.add_argument("--references", required=True, help="a line each, or a file of stories")
+    score.add_argument(
+        "--references",
+        required=True,
+        nargs="+",
+        action="extend",
+        help="a line each, or stories; each file gives one more reference",
+    )
 
     study = commands.add("study", "Human evaluation: write rating sheets, or read filled ones.")
     actions = study.add_subparsers(dest="action", required=True)
@@ -68,30 +81,32 @@ def _commands() -> cli.Commands:
         metavar="NAME=PATH",
         help="workdirs, or outputs of complete; pairwise sets the first against each other",
     )
-    write.add_argument("--output", type=cli.path, required=True, help="a new folder")
+    write.add_argument("--output", type=parsing.path, required=True, help="a new folder")
     write.add_argument("--stories", type=int, help="default: 100, or 50 for relevance")
     write.add_argument("--raters", type=int, default=3, help="default: %(default)s")
     write.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     read = actions.add_parser("read", help="majorities and Fleiss' kappa, as JSON")
-    read.add_argument("--study", type=cli.path, required=True, help="the folder that was written")
+    read.add_argument(
+        "--study", type=parsing.path, required=True, help="the folder that was written"
+    )
     read.add_argument("--input", help="a folder of the filled sheets; default: the study's own")
     return commands
 
 
 def _dispatch(args: argparse.Namespace) -> dict[str, Any] | None:
     if args.command == "score":
-        return score_files(args.task, args.hypotheses, args.references)
+        return score_files(args.task, args.hypotheses, *args.references)
     if args.command == "check":
         return check.check(args.input, args.kind, args.test, args.rules)
     if args.command == "report":
-        from coins_jax import report
+        from coins_jax.pipeline import report
 
-        cli.write_report(report.render, args)
+        parsing.write_report(report.render, args)
         return None
     if args.command == "study":
-        from coins_jax.study import command
+        from coins_jax.cli import study
 
-        return command.run(args)
+        return study.run(args)
     if args.command == "sweep":
         from coins_jax.core.sweeps.command import sweep
         from coins_jax.settings import Settings
@@ -100,28 +115,28 @@ def _dispatch(args: argparse.Namespace) -> dict[str, Any] | None:
         return None
 
     # Imported late, so that help and `score` start without JAX.
-    from coins_jax import commands
-    from coins_jax.core import runtime
+    from coins_jax.cli import commands
+    from coins_jax.core import process
 
-    runtime.configure()
+    process.take_over()
     if args.command == "evaluate":
         return commands.evaluate(args.model, args.input, args.dtype, args.batch_size)
     if args.command in ("complete", "rules"):
         {"complete": commands.complete, "rules": commands.rules}[args.command](args)
         return None
 
-    from coins_jax import export, pipeline, selfcheck
-    from coins_jax.core import commands as shared
+    from coins_jax.core.cli import commands as shared
+    from coins_jax.pipeline import assembly, export, selfcheck
 
     if args.command == "export":
         method = commands.open_model(args.model, args.dtype, args.batch_size).method
         export.write(method, args.format, args.output)
     elif args.command == "selfcheck":
-        shared.check(args, pipeline.build, selfcheck.decoding)
+        shared.check(args, assembly.build, selfcheck.decoding)
     else:
-        shared.train(args, pipeline.build, commands.show_results)
+        shared.train(args, assembly.build, commands.show_results)
     return None
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return cli.exit_status(lambda: _dispatch(_commands().parse(argv)))
+    return parsing.exit_status(lambda: _dispatch(_commands().parse(argv)))

@@ -15,18 +15,22 @@ import numpy as np
 from etils.epath import Path
 from tqdm import tqdm
 
-from coins_jax import evaluation
-from coins_jax.alternatives import Search
+from coins_jax import methods
 from coins_jax.api import Model
-from coins_jax.core import cli, configs, files, stages
+from coins_jax.core import configs
+from coins_jax.core.errors import UserError
+from coins_jax.core.io import files
 from coins_jax.core.progress import progress
-from coins_jax.core.stages import PREDICTIONS, TEST
+from coins_jax.core.workflow import outputs, stages
+from coins_jax.core.workflow.stages import PREDICTIONS, TEST
 from coins_jax.data import splits
 from coins_jax.data.records import RELATIONS, Steering, Story
 from coins_jax.data.steering import steer
 from coins_jax.data.stories import read_any, read_prompts, read_stories, with_task_gap
+from coins_jax.data.story_files import files_read
+from coins_jax.methods.alternatives import Search
 from coins_jax.methods.base import Completion
-from coins_jax.run import Run
+from coins_jax.pipeline import evaluation
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +47,7 @@ def show_results(results: Mapping[str, Any], workdir: Path) -> None:
         print(*_describe(story, completion), "", sep="\n")
     source = " of the bundled sample" if results["data"]["bundled_sample"] else ""
     print(f"Scores on {results['outputs']['stories']:,} test stories{source}, with 95% intervals:")
-    labels = {"test": run["method"], "oracle": "oracle (an upper bound)"}
+    labels = {"test": run["method"], "oracle": "oracle (with silver rules, which saw the answer)"}
     for name, intervals in results["intervals"].items():
         print(f"  {labels.get(name, name)}", *_table(results[name], intervals), sep="\n")
     print(
@@ -68,7 +72,7 @@ def _table(scores: Mapping[str, float], intervals: Mapping[str, Sequence[float]]
 
 
 def open_model(model: Path, dtype: str | None, batch_size: int) -> Model:
-    return Model(Run.open(model, dtype=dtype, batch_size=batch_size))
+    return Model(methods.load(model, dtype=dtype, batch_size=batch_size))
 
 
 @contextlib.contextmanager
@@ -113,7 +117,9 @@ def complete(args: argparse.Namespace) -> None:
         {position: [rule for at, rule in flags if at == position] for position, _ in flags}
         for flags in (args.effect, args.cause)
     )
-    given = read_prompts(args.input, model.run.settings.task)
+    if args.memory and args.output and outputs.is_same(args.memory, args.output):
+        raise UserError("--memory and --output name one file; give each its own")
+    given = read_prompts(args.input, model.settings.task)
     truncated = 0
 
     def counted(completion: Completion) -> Completion:
@@ -123,8 +129,8 @@ def complete(args: argparse.Namespace) -> None:
 
     with (
         _spooled(model.prompt(steer(story, effect, cause)) for story in given) as (stories, count),
-        cli.destination(args.output, args.input) as file,
-        cli.destination(args.memory, args.input, str(args.output)) as arrays,
+        outputs.destination(args.output, *files_read(args.input)) as file,
+        outputs.destination(args.memory, *files_read(args.input)) as arrays,
         progress("complete", count, "story") as bar,
     ):
         found = model.completions(stories, search, bool(args.memory), bar)
@@ -147,7 +153,7 @@ def rules(args: argparse.Namespace) -> None:
 
     with (
         _spooled(map(checked, read_any(args.input))) as (stories, _),
-        cli.destination(args.output, args.input) as file,
+        outputs.destination(args.output, *files_read(args.input)) as file,
         progress("rules", sets, "set") as bar,
     ):
         requests = ((story, model.requests(story, sentences)) for story in stories)
@@ -156,13 +162,14 @@ def rules(args: argparse.Namespace) -> None:
 
 def evaluate(model: Path, source: str | None, dtype: str | None, batch_size: int) -> dict[str, Any]:
     method = open_model(model, dtype, batch_size).method
-    run = method.run
     own = [] if source and not (model / TEST).exists() else read_stories(stages.test_set(model))
-    named = [with_task_gap(s, run.settings.task) for s in read_stories(source)] if source else own
+    named = (
+        [with_task_gap(s, method.settings.task) for s in read_stories(source)] if source else own
+    )
     stories, restored = splits.restore_case(named, own)
     for story in stories:
         method.check(story)
-    trained = run.history().trained
+    trained = splits.History.read(model / stages.HISTORY).trained
     if seen := sum(story.fingerprint in trained for story in stories):
         logger.warning("The models trained on %d of these %d stories.", seen, len(stories))
     with tempfile.TemporaryDirectory() as scratch:

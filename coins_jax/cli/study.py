@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 from etils.epath import Path
 
-from coins_jax.core import cli, files, tables
+from coins_jax.core.cli import parsing
 from coins_jax.core.errors import UserError
-from coins_jax.core.sheets import to_csv
-from coins_jax.core.statistics import fleiss_kappa
-from coins_jax.study import items
-from coins_jax.study.items import QUESTIONS, Item
+from coins_jax.core.io import files, reading, tables
+from coins_jax.core.io.sheets import to_csv
+from coins_jax.core.reporting.statistics import fleiss_kappa
+from coins_jax.core.workflow import outputs
+from coins_jax.evaluation import study
+from coins_jax.evaluation.study import QUESTIONS, Item
 
 logger = logging.getLogger(__name__)
 
@@ -33,10 +35,10 @@ def run(args: argparse.Namespace) -> dict[str, Any] | None:
     paths = {text.partition("=")[0]: text.split("=", 1)[-1] for text in args.predictions}
     if len(paths) < len(args.predictions):
         raise UserError("two --predictions have the same name; give each its own, as NAME=PATH")
-    systems = {name: items.read_completions(cli.path(path)) for name, path in paths.items()}
+    systems = {name: study.read_completions(parsing.path(path)) for name, path in paths.items()}
     usual = 50 if args.kind == "relevance" else 100
     rng = random.Random(args.seed)
-    drawn = items.draw(args.kind, systems, usual if args.stories is None else args.stories, rng)
+    drawn = study.draw(args.kind, systems, usual if args.stories is None else args.stories, rng)
     write(drawn, args.output, args.raters, args.seed, rng)
     return None
 
@@ -46,7 +48,7 @@ def write(drawn: Sequence[Item], output: Path, raters: int, seed: int, rng: rand
     study = files.hash_texts(map(repr, drawn))
     named = {f"q{files.hash_texts([study, str(at)])[:12]}": item for at, item in enumerate(drawn)}
     questions = dict.fromkeys(item.question for item in drawn)
-    with files.new_folder(output) as folder:
+    with outputs.new_folder(output) as folder:
         (folder / SHEETS).mkdir()
         for question in questions:
             head = ["item", *QUESTIONS[question].columns, "answer"]
@@ -87,7 +89,7 @@ def read(study: Path, sheets: str) -> dict[str, Any]:
         raise UserError(f"{study} has format version {key['format_version']}; upgrade coins-jax")
     known = {name: Item(**item) for name, item in key["items"].items()}
     votes: dict[str, dict[str, str]] = {name: {} for name in known}
-    for file in tables.data_files(sheets):
+    for file in reading.data_files(sheets):
         for name, (where, answer) in _read_sheet(file, known).items():
             votes[name][where] = answer
     groups = collections.defaultdict(list)
@@ -109,23 +111,22 @@ def read(study: Path, sheets: str) -> dict[str, Any]:
 
 def _read_sheet(file: Path, known: Mapping[str, Item]) -> dict[str, tuple[str, str]]:
     """Where each item's answer stands, and what it is."""
-    if file.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
-        raise UserError(f"{file}: a workbook; save its sheet as CSV UTF-8, and move this file away")
-    head, lines = tables.peek(tables.read_lines(file))
-    if not (header := tables.find_header(head, lambda names: {"item", "answer"} <= set(names))):
-        raise UserError(
-            f"{file}: no header with item and answer; restore it, or move the file away"
-        )
     found: dict[str, tuple[str, str]] = {}
-    for line, row in tables.read_table(lines, header):
-        name, given = row["item"].strip().lower(), row["answer"].strip().rstrip(".").lower()
+    for row in tables.read_named(
+        file, lambda names: {"item", "answer"} <= {*names}, "item, answer"
+    ):
+        line, name, given = (
+            row.line,
+            row.text("item").lower(),
+            row.text("answer").rstrip(".").lower(),
+        )
         if name not in known:
             raise UserError(f"{line.where}: {name!r} is no item of this study; name the right one")
         if name in found:
             raise UserError(f"{line.where}: this item is also at {found[name][0]}; remove one")
         allowed = {answer.lower(): answer for answer in QUESTIONS[known[name].question].answers}
         if (answer := _ABBREVIATIONS.get(given, given)) not in allowed:
-            fault = f"the answer is {row['answer']!r}" if given else "no answer"
+            fault = f"the answer is {row.text('answer')!r}" if given else "no answer"
             raise UserError(f"{line.where}: {fault}; write {' or '.join(allowed.values())}")
         found[name] = line.where, allowed[answer]
     return found

@@ -6,12 +6,17 @@ from collections.abc import Iterable, Mapping
 
 from tqdm import tqdm
 
-from coins_jax.core import hosts
+from coins_jax.core.parallel import hosts
 
 
 class _BesideBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         tqdm.write(self.format(record), file=sys.stderr)
+
+
+class Bar(tqdm):
+    # Otherwise tqdm starts a thread that outlives the bar.
+    monitor_interval = 0
 
 
 def log_beside_bars(logger: logging.Logger) -> None:
@@ -25,7 +30,7 @@ def progress(
     """A bar to update, or one that counts `items` and shows only if taking them is slow."""
     # In a log file every refresh stays, so refresh seldom there.
     seconds = 0.2 if sys.stderr.isatty() else 30
-    return tqdm(
+    return Bar(
         items,
         desc=name,
         total=total,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow_datasets as tfds
 
-from coins_jax.core.builders import Example, FromFiles, Text, Texts
+from coins_jax.core.io.builders import Example, FromFiles, Text, Texts
 from coins_jax.data.glucose import read_annotations
 from coins_jax.data.records import RuleForm
 from coins_jax.data.stories import read_stories, story_to_json

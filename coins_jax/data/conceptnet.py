@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from coins_jax.core import tables
 from coins_jax.core.errors import UserError
+from coins_jax.core.io import reading, tables
+from coins_jax.core.io.reading import Line
+from coins_jax.core.io.tables import Row, named_rows
 from coins_jax.core.progress import progress
-from coins_jax.core.rows import Row, named_rows
-from coins_jax.core.sentences import clean
-from coins_jax.core.tables import Line
+from coins_jax.core.text.sentences import clean
 
 # Each relation as the words between its head and its tail.
 PHRASES = {
@@ -88,7 +88,7 @@ class Triple(NamedTuple):
 
 
 def read_conceptnet(path: str) -> Iterator[Triple]:
-    for file in tables.data_files(path):
+    for file in reading.data_files(path):
         triples = _parse(file)
         if not (first := next(triples, None)):
             raise UserError(f"{file}: holds no English triples; {_LAYOUTS}")
@@ -108,8 +108,8 @@ def _fits(cells: Sequence[str], order: tuple[int, int, int]) -> bool:
     return bool(_relation(cells[order[0]])) and not has_surplus
 
 
-def _parse(file: tables.Path) -> Iterator[Triple]:
-    head, lines = tables.peek(tables.read_lines(file))
+def _parse(file: reading.Path) -> Iterator[Triple]:
+    head, lines = reading.peek(reading.read_lines(file))
     if rows := named_rows(head, lines, lambda names: {*_NAMES} <= {*names}):
         return _from_rows(rows)
     return _from_lines(head, lines)
@@ -117,7 +117,7 @@ def _parse(file: tables.Path) -> Iterator[Triple]:
 
 def _from_rows(rows: Iterable[Row]) -> Iterator[Triple]:
     for row in rows:
-        cells = [row.first(name) for name in _NAMES]
+        cells = [row.text(name) for name in _NAMES]
         if not _relation(cells[0]):
             raise UserError(f"{row.where}: not a triple with a ConceptNet relation; {_LAYOUTS}")
         yield from _triple(row.where, cells, (0, 1, 2))

@@ -4,14 +4,15 @@ import collections
 import functools
 import logging
 import re
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any, get_args
+from collections.abc import Collection, Iterator
+from typing import get_args
 
-from coins_jax.core import tables
 from coins_jax.core.errors import UserError
-from coins_jax.core.rows import is_json
-from coins_jax.core.sentences import Break, clean, split_into, split_sentences
-from coins_jax.core.tables import Line, Path
+from coins_jax.core.io import reading, tables
+from coins_jax.core.io.prose import sentences_of
+from coins_jax.core.io.reading import Line, Path
+from coins_jax.core.io.tables import Row
+from coins_jax.core.text.sentences import Break, clean, split_into, split_sentences
 from coins_jax.data.records import Annotation, RuleForm, Story
 
 CONNECTIVE = re.compile(r">(?:Causes/Enables|Motivates|Enables|Causes|Results in)>")
@@ -35,8 +36,8 @@ def read_annotations(path: str, form: RuleForm) -> list[Annotation]:
     """One annotation for each annotator of each sentence, from a GLUCOSE file or folder."""
     rule_sets: dict[_Key, list[tuple[int, str]]] = collections.defaultdict(list)
     malformed: list[str] = []
-    files = tables.data_files(path)
-    tables.require_fits(files)
+    files = reading.data_files(path)
+    reading.require_fits(files)
     without_rules = set(files)
     for file in files:
         for line, key, dimension, rule in _read_rules(file, form):
@@ -75,58 +76,50 @@ def is_header(names: Collection[str]) -> bool:
     return "story" in names and (is_own or "selectedsentence" in names)
 
 
-def _records(file: Path) -> Iterator[tuple[Line, Mapping[str, Any]]]:
-    head, lines = tables.peek(tables.read_lines(file))
-    if is_json(head):
-        return ((line, tables.by_column(tables.parse_json(line))) for line in tables.filled(lines))
-    if header := tables.find_header(head, is_header):
-        return tables.read_table(lines, header)
-    raise UserError(f"{file}: no GLUCOSE header; name a table with the columns {_COLUMNS}")
-
-
-def _own_rules(
-    line: Line, record: Mapping[str, Any], form: RuleForm
-) -> Iterator[tuple[Line, _Key, int, str]]:
-    """A row names its sentence by number or text. A cell has a rule on each line."""
-    text, sentence = record["story"], clean(str(record["sentence"])).removesuffix(".0")
-    parts = text if isinstance(text, list) else split_sentences(str(text))
-    sentences = tuple(clean(str(part)) for part in parts)
+def _own_rules(row: Row, form: RuleForm) -> Iterator[tuple[Line, _Key, int, str]]:
+    """A row names its sentence by number or text. A cell has a rule on each line, or a list."""
+    sentences = tuple(row.items("story") or sentences_of(row.text("story")))
+    sentence = row.text("sentence").removesuffix(".0")
     numbers = [str(number) for number in range(1, len(sentences) + 1)]
     if sentence not in (names := numbers if sentence.isdecimal() else sentences):
         raise UserError(
-            f"{line.where}: the story has no sentence {sentence[:50]!r}; "
+            f"{row.where}: the story has no sentence {sentence[:50]!r}; "
             f"copy one exactly, or give its number from 1 to {len(sentences)}"
         )
-    if (theirs := clean(str(record.get("form") or form)).lower()) not in get_args(RuleForm):
-        raise UserError(f"{line.where}: the form is {theirs[:20]!r}; write general or specific")
-    name = clean(str(record.get("id") or f"{line.path.name}:{line.number}"))
-    key = Story(name, sentences, where=line.where), names.index(sentence), line.where
+    if (theirs := (row.text("form") or form).lower()) not in get_args(RuleForm):
+        raise UserError(f"{row.where}: the form is {theirs[:20]!r}; write general or specific")
+    story = Story(row.text("id") or row.line.name, sentences, where=row.where)
     for relation, dimensions in (("effect", _EFFECT_DIMENSIONS), ("cause", _CAUSE_DIMENSIONS)):
-        cell = record.get(relation) or ""
-        for rule in cell if isinstance(cell, list) else str(cell).splitlines():
-            if theirs == form and (rule := clean(str(rule))):
-                yield line, key, dimensions[0], rule
+        if (rules := row.items(relation)) is None:
+            rules = list(map(clean, str(row.raw(relation)).splitlines())) * bool(row.text(relation))
+        for rule in filter(None, rules if theirs == form else ()):
+            yield row.line, (story, names.index(sentence), row.where), dimensions[0], rule
+
+
+def dimensions_of(names: Collection[str], form: RuleForm) -> dict[int, str]:
+    """GLUCOSE's columns of this form, by their dimension."""
+    columns = {n: f"{n}{form}nl" for n in (*_CAUSE_DIMENSIONS, *_EFFECT_DIMENSIONS)}
+    return {dimension: name for dimension, name in columns.items() if name in names}
 
 
 def _read_rules(file: Path, form: RuleForm) -> Iterator[tuple[Line, _Key, int, str]]:
-    names = {n: f"{n}{form}nl" for n in (*_CAUSE_DIMENSIONS, *_EFFECT_DIMENSIONS)}
-    for line, record in _records(file):
-        columns = {n: name for n, name in names.items() if name in record}
-        if not is_header(record) or ("selectedsentence" in record and not columns):
-            raise UserError(f"{line.where}: no {form} rules; give the columns {_COLUMNS}")
-        if "selectedsentence" not in record:
-            yield from _own_rules(line, record, form)
+    for row in tables.read_named(file, is_header, _COLUMNS):
+        if is_header(row.fields) and "selectedsentence" not in row.fields:
+            yield from _own_rules(row, form)
             continue
-        row = {name: "" if cell is None else str(cell) for name, cell in record.items()}
-        story, slot = _selected(line, row)
+        if not (is_header(row.fields) and (columns := dimensions_of(row.fields, form))):
+            others = [each for each in get_args(RuleForm) if dimensions_of(row.fields, each)]
+            remedy = f"set --config.rules={others[0]}" if others else f"give the columns {_COLUMNS}"
+            raise UserError(f"{row.where}: no {form} rules; {remedy}")
+        story, slot = _selected(row)
         # Only where each dimension has its own file do an annotator's rules span rows.
-        worker = clean(row.get("assignmentid") or row.get("workerid", ""))
-        annotator = worker if len(columns) == 1 and worker else line.where
-        workers = row.get("workerids", "").count(_SEPARATOR) + 1
+        worker = row.text("assignmentid") or row.text("workerid")
+        annotator = worker if len(columns) == 1 and worker else row.where
+        workers = row.text("workerids").count(_SEPARATOR) + 1
         for dimension, column in columns.items():
-            for position, rule in enumerate(_references(row[column], workers)):
+            for position, rule in enumerate(_references(row.text(column), workers)):
                 if rule.lower() not in _NO_RULE:
-                    yield line, (story, slot, f"{annotator}/{position}"), dimension, rule
+                    yield row.line, (story, slot, f"{annotator}/{position}"), dimension, rule
 
 
 def _references(cell: str, workers: int) -> list[str]:
@@ -137,21 +130,21 @@ def _references(cell: str, workers: int) -> list[str]:
     return rules if len(rules) == workers else [clean(cell)]
 
 
-def _selected(line: Line, row: dict[str, str]) -> tuple[Story, int]:
+def _selected(row: Row) -> tuple[Story, int]:
     """A row's story and the slot of its selected sentence."""
-    name, _, index = (row.get("uniqueid") or row.get("experimentid", "")).partition("__")
-    name = clean(row.get("storyid") or name) or f"{line.path.name}:{line.number}"
-    index = clean(row.get("selectedsentenceindex") or index).removesuffix(".0")
-    selected = clean(row["selectedsentence"])
-    splits = _splits_around(row["story"], selected)
+    name, _, index = (row.text("uniqueid") or row.text("experimentid")).partition("__")
+    name = row.text("storyid") or name or row.line.name
+    index = (row.text("selectedsentenceindex") or index).removesuffix(".0")
+    selected = row.text("selectedsentence")
+    splits = _splits_around(_SEPARATOR.join(row.items("story") or [row.text("story")]), selected)
     if not splits:
         raise UserError(
-            f"{line.where}: the selected sentence {selected[:50]!r} is not in the story; "
+            f"{row.where}: the selected sentence {selected[:50]!r} is not in the story; "
             "copy it from there exactly"
         )
     # The index matters only when a story repeats the sentence.
     sentences, slot = next((split for split in splits if str(split[1]) == index), splits[0])
-    return Story(name, sentences, where=line.where), slot
+    return Story(name, sentences, where=row.where), slot
 
 
 @functools.lru_cache(maxsize=2**15)

@@ -3,14 +3,14 @@
 import re
 
 from coins_jax.core.errors import UserError
-from coins_jax.core.sentences import Break, clean, ends_sentence, split_into, split_sentences
+from coins_jax.core.io.prose import unquoted
+from coins_jax.core.text.sentences import Break, clean, ends_sentence, split_into, split_sentences
 
 MASK = re.compile(r"\[\s*mask(?![a-z])([^\[\]]*\]?)\.?", re.I)
-LONGEST_GAP = 100
+LONGEST_GAP, MOST_MISSING = 100, 1000
 
 _SIZE = re.compile(r"\s*(?::\s*0*([0-9]{1,3})\s*)?\]")
 _CELL_BORDER = re.compile(r'[.!?\]]"?[,;|]"?[A-Z\[]')
-_QUOTED_CELL = re.compile(r'"((?:[^"]|"")*)"')
 
 
 def parse_masked(text: str, where: str) -> tuple[list[str], list[int]]:
@@ -22,10 +22,12 @@ def parse_masked(text: str, where: str) -> tuple[list[str], list[int]]:
             "and one tab before the missing ones if you give them"
         )
     # The format has no quoting, but a spreadsheet that saves it adds some.
-    if _QUOTED_CELL.fullmatch(given) or '""' in gold:
-        given, gold = _unquoted(given), _unquoted(gold)
+    if unquoted(given) != given or '""' in gold:
+        given, gold = unquoted(given), unquoted(gold)
     parts = [clean(part) for part in MASK.split(given)]
     passages, sizes = parts[::2], [_gap_size(suffix, where) for suffix in parts[1::2]]
+    if sum(sizes) > MOST_MISSING:
+        raise UserError(f"{where}: over {MOST_MISSING:,} missing sentences; ask for fewer")
     # The published lines have two sentences before the gap and one after, however punctuated.
     # A count of 0 promises nothing.
     is_published = bool(gold) and parts[1::2] == ["]"]
@@ -62,8 +64,3 @@ def _gap_size(suffix: str, where: str) -> int:
             f"or [MASK:n] for n, from 1 to {LONGEST_GAP}"
         )
     return size
-
-
-def _unquoted(cell: str) -> str:
-    match = _QUOTED_CELL.fullmatch(cell.strip())
-    return match[1].replace('""', '"') if match else cell

@@ -5,7 +5,8 @@ import functools
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Self
 
-from coins_jax.core.files import hash_texts
+from coins_jax.core.io.files import hash_texts
+from coins_jax.core.text.leaks import text_key
 
 Task = Literal["nsc", "seg"]
 Relation = Literal["effect", "cause"]
@@ -38,8 +39,8 @@ class Story:
 
     @functools.cached_property
     def key(self) -> str:
-        """Lower-cased letters and digits: equal for one story however a data set spells it."""
-        return "".join(filter(str.isalnum, "".join(self.sentences).lower()))
+        """Equal for one story however a data set spells it."""
+        return text_key("".join(self.sentences))
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -67,7 +68,10 @@ class Story:
 
 @dataclasses.dataclass(frozen=True)
 class Annotation:
-    """One annotator's rule sets about sentence `slot` of a full story. A set may be empty."""
+    """One annotator's rule sets about sentence `slot` of a full story.
+
+    An empty set is unknown: it does not say that the sentence has no such rule.
+    """
 
     story: Story
     slot: int

@@ -1,9 +1,10 @@
 """Silver rules on disk: a JSON line for each story, with rule sets about its sentences."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from coins_jax.core import tables
 from coins_jax.core.errors import UserError
+from coins_jax.core.io import reading, tables
 from coins_jax.data.records import RELATIONS, RuleForm, Story
 
 # Rules by the slot of the sentence that they concern and the index of their relation.
@@ -21,13 +22,18 @@ def to_record(story: Story, form: RuleForm, sets: RuleSets) -> dict[str, Any]:
 def read_silver(path: str, form: RuleForm) -> dict[str, RuleSets]:
     """The rule sets of each story, by the story's key."""
     found: dict[str, RuleSets] = {}
-    for file in tables.data_files(path):
-        for line in tables.filled(tables.read_lines(file)):
-            tables.read_as(line, "JSON lines")
-            record = tables.parse_json(line)
+    for story, sets in read_records(path, form):
+        found[story.key] = {**found.get(story.key, {}), **sets}
+    return found
+
+
+def read_records(path: str, form: RuleForm) -> Iterator[tuple[Story, RuleSets]]:
+    for file in reading.data_files(path):
+        for line, record in tables.json_rows(reading.read_lines(file)):
+            reading.read_as(line, "JSON lines")
             try:
-                key = Story("", tuple(_texts(record["story"]))).key
-                sets = {_subject(entry): _texts(entry["rules"]) for entry in record["rule_sets"]}
+                story = Story("", tuple(_texts(record["story"])))
+                sets = {_subject(entry): _texts(entry["rules"]) for entry in record["rulesets"]}
             except (KeyError, TypeError, ValueError) as error:
                 raise UserError(
                     f'{line.where}: not silver rules; give "story" (a list of sentences) and '
@@ -39,8 +45,7 @@ def read_silver(path: str, form: RuleForm) -> dict[str, RuleSets]:
                     f"{line.where}: these rules are {record['form']}, but rules={form}; "
                     f"set --config.rules={record['form']}"
                 )
-            found[key] = {**found.get(key, {}), **sets}
-    return found
+            yield story, sets
 
 
 def _subject(entry: dict[str, Any]) -> tuple[int, int]:

@@ -4,19 +4,20 @@ import dataclasses
 import math
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from coins_jax.core.batching import draw
-from coins_jax.core.datasets import for_split
+from etils import epath
+
 from coins_jax.core.errors import UserError
-from coins_jax.core.files import hash_texts
+from coins_jax.core.io.datasets import for_split
+from coins_jax.core.io.files import hash_texts, read_json
+from coins_jax.core.training.batching import draw
 from coins_jax.data.glucose import read_annotations
 from coins_jax.data.records import Annotation, Story
 from coins_jax.data.stories import read_stories, with_gaps, with_task_gap
 from coins_jax.settings import DATA_PATHS, Data, Settings
 
 SAMPLE = Path(__file__).parent.parent / "sample"
-Record = TypeVar("Record", Story, Annotation)
 Records = Sequence[Story | Annotation]
 
 
@@ -25,6 +26,10 @@ class History(NamedTuple):
 
     trained: Collection[str] = frozenset()
     held_out: Collection[str] = frozenset()
+
+    @classmethod
+    def read(cls, path: epath.Path) -> "History":
+        return cls(**{name: set(keys) for name, keys in read_json(path).items()})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,11 +94,15 @@ def restore_case(stories: Sequence[Story], sources: Iterable[Story]) -> tuple[li
     return results, sum(new != old for new, old in zip(results, stories, strict=True))
 
 
-def _without(records: list[Record], fingerprints: Collection[str]) -> list[Record]:
+def _without[Record: (Story, Annotation)](
+    records: list[Record], fingerprints: Collection[str]
+) -> list[Record]:
     return [record for record in records if fingerprint(record) not in fingerprints]
 
 
-def _draw(records: list[Record], count: int, seed: int) -> list[Record]:
+def _draw[Record: (Story, Annotation)](
+    records: list[Record], count: int, seed: int
+) -> list[Record]:
     return draw(records, list(map(fingerprint, records)), count, seed)
 
 
@@ -119,7 +128,9 @@ def build_corpus(settings: Settings, earlier: History) -> Corpus:
             return stories
         return [with_task_gap(dataclasses.replace(s, missing=()), settings.task) for s in stories]
 
-    def hold_out(records: list[Record], stories: int, taken: Collection[str]) -> list[Record]:
+    def hold_out[Record: (Story, Annotation)](
+        records: list[Record], stories: int, taken: Collection[str]
+    ) -> list[Record]:
         return _draw(_without(records, taken), math.ceil(data.held_out * stories), seed)
 
     pool, dev, test = map(read, ("train", "dev", "test"))

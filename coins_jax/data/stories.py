@@ -5,10 +5,12 @@ import random
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from coins_jax.core import tables
 from coins_jax.core.errors import UserError
+from coins_jax.core.io import reading
+from coins_jax.core.io.prose import Passage
+from coins_jax.core.io.tables import Row
 from coins_jax.data.records import Story, Task
-from coins_jax.data.story_files import from_record, from_text, parse_stories, story_files
+from coins_jax.data.story_files import from_passage, from_row, parse_stories, story_files
 
 if TYPE_CHECKING:
     from coins_jax.settings import Settings
@@ -16,7 +18,7 @@ if TYPE_CHECKING:
 
 def read_stories(path: str) -> list[Story]:
     """The stories of a file or folder, each with all of its sentences."""
-    tables.require_fits(files := story_files(path))
+    reading.require_fits(files := story_files(path))
     return [require_whole(story) for story in _not_empty(path, parse_stories(files))]
 
 
@@ -25,12 +27,12 @@ def read_prompts(path: str, task: Task) -> Iterator[Story]:
     return (_as_prompt(story, task) for story in read_any(path, task))
 
 
-def from_item(line: tables.Line, item: Any, task: Task | None) -> Story:
+def from_item(line: reading.Line, item: Any, task: Task | None) -> Story:
     """A text or a record that a program passed in; with `task`, as `read_prompts` gives it."""
     if isinstance(item, str):
-        story = from_text(line._replace(text=item), task)
+        story = from_passage(Passage(line, [item]), task)
     elif isinstance(item, Mapping):
-        story = from_record(line, item, task)
+        story = from_row(Row.of(line, item), task)
     else:
         raise UserError(
             f'{line.where}: {item!r:.40} is no story; give a text or {{"story": [...]}}'

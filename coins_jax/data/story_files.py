@@ -1,25 +1,18 @@
 """The layouts of story files: telling them apart and parsing each."""
 
 import dataclasses
-import functools
 import itertools
-import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from coins_jax.core import tables
 from coins_jax.core.errors import UserError
-from coins_jax.core.sentences import clean, detokenize, ends_sentence, split_sentences
-from coins_jax.core.tables import Header, Line, Path, mostly
+from coins_jax.core.io import prose, reading, tables
+from coins_jax.core.io.reading import Line, Path
+from coins_jax.core.io.tables import Row, mostly
+from coins_jax.core.text.sentences import clean, detokenize, ends_sentence, split_sentences
 from coins_jax.data.masks import MASK, parse_masked
 from coins_jax.data.records import Story, Task
 from coins_jax.data.steering import from_entries
 
-# The task is that of the prompts being read, or None when whole stories are.
-Parser = Callable[[Iterable[Line], Task | None], Iterator[Story]]
-
-_JSON = re.compile(r'\s*(\{|\[\s*([{"]|$))')
-_SENTENCE_COLUMN = re.compile(r"sentence([0-9]+)")
 _FOREIGN_COLUMNS = {
     "selectedsentence": "GLUCOSE rules",
     "inputsentence1": "Story Cloze questions",
@@ -29,12 +22,15 @@ _SEG_GIVEN = 4
 
 
 def parse_stories(files: Sequence[Path], task: Task | None = None) -> Iterator[Story]:
-    """The stories of `story_files`, each with only the gaps that its file marks."""
+    """The stories of `story_files`, each with only the gaps that its file marks.
+
+    `task` is that of the prompts being read, or None when whole stories are.
+    """
     for file in files:
         if file.suffix.lower() == ".post":
             yield from _from_seg(file)
         elif file.suffix.lower() != ".response":
-            yield from parse_lines(tables.read_lines(file), task)
+            yield from parse_lines(reading.read_lines(file), task)
         elif (post := _sibling(file, ".post")) not in files:
             if not post.exists():
                 raise UserError(f"{file}: holds only endings; put {post.name} beside it")
@@ -43,172 +39,116 @@ def parse_stories(files: Sequence[Path], task: Task | None = None) -> Iterator[S
 
 def parse_lines(lines: Iterable[Line], task: Task | None = None) -> Iterator[Story]:
     """The stories of one file, in whichever layout its first lines show."""
-    head, lines = tables.peek(lines)
-    parser = marked_layout(head) or _from_text
-    if parser is _from_text and head and _has_paragraphs(head):
-        is_wrapped = not mostly(ends_sentence(MASK.sub(".", line.text)) for line in head)
-        parser = functools.partial(_from_paragraphs, is_wrapped)
-    return parser(lines, task)
+    head, lines = prose.open_text(lines)
+    if (stories := from_cells(head, lines, task)) is not None:
+        return stories
+    return (from_passage(passage, task) for passage in prose.passages(lines))
 
 
 def story_files(path: str) -> list[Path]:
     """As `data_files`, and the stem that a SEG pair shares names that pair."""
     is_stem = not Path(path).expanduser().exists() and Path(f"{path}.post").expanduser().exists()
-    return tables.data_files(f"{path}.post" if is_stem else path)
+    return reading.data_files(f"{path}.post" if is_stem else path)
 
 
-def marked_layout(head: Sequence[Line]) -> Parser | None:
-    """The parser for a file that starts with `head`, or None if that is unmarked prose."""
-    if head and _JSON.match(head[0].text):
-        return _from_json
-    labels = [line for line in head if not ends_sentence(line.text)]
-    if header := tables.find_header(labels, lambda names: bool(_FOREIGN_COLUMNS.keys() & names)):
+def files_read(path: str) -> list[Path]:
+    """`story_files`, and the other half of each SEG pair."""
+    files = story_files(path)
+    halves = (file for file in files if file.suffix.lower() in (".post", ".response"))
+    return files + [_sibling(file, half) for file in halves for half in (".post", ".response")]
+
+
+def from_cells(
+    head: Sequence[Line], lines: Iterable[Line], task: Task | None
+) -> Iterator[Story] | None:
+    """The stories of a table or of JSON lines, or None if `head` starts a file of prose."""
+    if header := tables.find_header(head, lambda names: bool(_FOREIGN_COLUMNS.keys() & names)):
         kind = next(kind for name, kind in _FOREIGN_COLUMNS.items() if name in header.columns)
         raise UserError(f"{header.line.where}: this is a table of {kind}; name a file of stories")
-    for known in (_has_sentence_columns, lambda names: "story" in names):
-        if header := tables.find_header(labels, known):
-            return functools.partial(_from_table, header)
+    for known in (_has_sentence_columns, lambda names: "story" in names or "text" in names):
+        if rows := tables.named_rows(head, lines, known):
+            return (from_row(row, task) for row in rows)
     if any(MASK.search(line.text) for line in head):
-        return _from_text
+        return None
     for delimiter in tables.DELIMITERS:
-        rows = [tables.split_cells(line.text, delimiter) for line in head]
+        cells = [tables.split_cells(line.text, delimiter) for line in head]
         # Prose has commas too, but not after full stops.
         is_row = [
             len(row) > 1 and (delimiter == "\t" or mostly(map(ends_sentence, row[:-1])))
-            for row in rows
+            for row in cells
         ]
         if mostly(is_row):
-            _check_sentence_columns(head[0], rows)
-            return functools.partial(_from_rows, delimiter)
+            _check_sentence_columns(head[0], cells)
+            return _without_header(lines, delimiter, max(map(len, cells)), task)
     return None
 
 
-def _from_text(lines: Iterable[Line], task: Task | None) -> Iterator[Story]:
-    for line in tables.filled(lines):
-        tables.read_as(line, "text, a story on each line")
-        yield from_text(line, task)
-
-
-def from_text(line: Line, task: Task | None) -> Story:
-    if task and not MASK.search(line.text):
+def from_passage(passage: prose.Passage, task: Task | None) -> Story:
+    line, parts = passage
+    if task and not any(map(MASK.search, parts)):
         raise UserError(
-            f"{line.where}: nothing to write in {clean(line.text)[:50]!r}; add [MASK] where "
+            f"{line.where}: nothing to write in {clean(parts[0])[:50]!r}; add [MASK] where "
             "two sentences are missing, or [MASK:n] where n are"
         )
-    return _story(line, *_parse_text(line.text, line))
+    if len(parts) == 1:
+        return _story(line, *_parse_text(parts[0], line))
+    cells = [cell for part in parts for cell in _parse_text(clean(part), line)[0]]
+    return _story(line, *_parse_cells(cells, line))
 
 
-def _has_paragraphs(head: Sequence[Line]) -> bool:
-    """Whether blank lines, not line ends, part the stories: most lines are too little for one."""
-    has_blank_lines = head[-1].number - head[0].number >= len(head)
-    is_part = (
-        not ends_sentence(MASK.sub(".", line.text)) or len(split_sentences(line.text)) < 2
-        for line in head
-    )
-    return has_blank_lines and mostly(is_part)
-
-
-def _from_paragraphs(is_wrapped: bool, lines: Iterable[Line], task: Task | None) -> Iterator[Story]:
-    for is_filled, group in itertools.groupby(lines, key=lambda line: bool(line.text.strip())):
-        if is_filled:
-            first, *others = group
-            tables.read_as(first, "text, with blank lines between the stories")
-            texts = [clean(line.text) for line in (first, *others)]
-            story = from_text(first._replace(text=" ".join(texts)), task)
-            if not is_wrapped:
-                # A line's end is a sentence's, full stop or not.
-                cells = [cell for text in texts for cell in _parse_text(text, first)[0]]
-                story = _story(first, *_parse_cells(cells, first))
-            yield story
-
-
-def _from_json(lines: Iterable[Line], task: Task | None) -> Iterator[Story]:
-    for line in tables.filled(lines):
-        tables.read_as(line, "JSON lines")
-        yield from_record(line, tables.parse_json(line), task)
-
-
-def from_record(line: Line, record: Mapping[str, Any], task: Task | None) -> Story:
-    record = tables.by_column(record)
-    story, slots = record.get("story"), record.get("missing")
-    name = record.get("id", record.get("storyid"))
-    if isinstance(story, str):
-        sentences, missing = _parse_text(clean(story), line)
-    elif isinstance(story, list | tuple) and all(isinstance(t, str | None) for t in story):
-        sentences, missing = _parse_cells([text or "" for text in story], line)
-    elif story is None and _has_sentence_columns(record):
-        cells = [str(record[column] or "") for column in _sentence_columns(line, record)]
-        sentences, missing = _parse_row(cells, line, task)
+def from_row(row: Row, task: Task | None) -> Story:
+    if _has_sentence_columns(row.fields):
+        sentences, missing = _parse_row(row.numbered("sentence"), row.line, task)
+    elif (cells := row.items("story", "text", "sentences")) is not None:
+        sentences, missing = _parse_cells(cells, row.line)
     else:
-        raise UserError(
-            f'{line.where}: no story among the keys {list(record)!s:.80}; give "story" as '
-            "a list of sentences or as one string"
-        )
-    if slots is not None:
-        allowed = range(1, len(sentences) + 1)
-        if not isinstance(slots, list | tuple) or any(
-            type(slot) is not int or slot not in allowed for slot in slots
-        ):
+        sentences, missing = _parse_text(row.required("story", "text"), row.line)
+    if row.text("missing") or row.items("missing"):
+        slots = {str(slot + 1): slot for slot in range(len(sentences))}
+        numbers = row.items("missing") or row.text("missing").strip("[]").replace(",", " ").split()
+        if not slots.keys() >= {*numbers}:
             raise UserError(
-                f'{line.where}: "missing" is {slots!r:.40}; '
+                f'{row.where}: "missing" is {row.raw("missing")!r:.40}; '
                 f"give a list of sentence numbers from 1 to {len(sentences)}"
             )
-        missing = sorted({*missing, *(slot - 1 for slot in slots)})
-    found = _story(line, sentences, missing, "" if name is None else str(name))
-    if task and record.get("rules"):
-        return dataclasses.replace(found, steering=from_entries(line.where, record["rules"]))
-    return found
+        missing = sorted({*missing, *(slots[number] for number in numbers)})
+    story = _story(row.line, sentences, missing, row.id("storyid", "id"))
+    if task and (rules := row.raw("rules")) and not isinstance(rules, float):
+        return dataclasses.replace(story, steering=from_entries(row.line, rules))
+    return story
 
 
-def _sentence_columns(line: Line, names: Iterable[str]) -> list[str]:
-    matches = filter(None, map(_SENTENCE_COLUMN.fullmatch, names))
-    numbered = sorted((int(match[1]), match[0]) for match in matches)
-    numbers = [number for number, _ in numbered]
-    if numbers not in (list(range(len(numbers))), list(range(1, len(numbers) + 1))):
-        raise UserError(
-            f"{line.where}: the sentence columns are numbered {numbers}; "
-            "number them from 1 and leave none out"
-        )
-    return [column for _, column in numbered]
-
-
-def _from_table(header: Header, lines: Iterable[Line], task: Task | None) -> Iterator[Story]:
-    columns = _sentence_columns(header.line, header.columns)
-    for line, row in tables.read_table(lines, header):
-        cells = [row[column] for column in columns]
-        slots = _parse_row(cells, line, task) if cells else _parse_text(clean(row["story"]), line)
-        yield _story(line, *slots, clean(row.get("storyid") or row.get("id", "")))
-
-
-def _from_rows(delimiter: str, lines: Iterable[Line], task: Task | None) -> Iterator[Story]:
-    first: list[str] = []
-    for line, cells in tables.read_rows(lines, delimiter):
-        tables.read_as(line, f"rows of sentences between {delimiter!r}, with no header")
-        first = first or cells
-        found, expected = len(tables.trimmed(cells)), len(tables.trimmed(first))
-        if len(cells) != len(first) and found != expected:
+def _without_header(
+    lines: Iterable[Line], delimiter: str, width: int, task: Task | None
+) -> Iterator[Story]:
+    for line, cells in tables.read_cells(lines, delimiter):
+        reading.read_as(line, f"rows of sentences between {delimiter!r}, with no header")
+        cells = tables.trimmed(list(map(tables.cell_text, cells)))
+        if delimiter != "\t" and any(
+            not ends_sentence(cell) and following[:1].islower()
+            for cell, following in itertools.pairwise(cells)
+        ):
             raise UserError(
-                f"{line.where}: {found} cells, but the first row has {expected}; give every row "
-                "as many, or use JSON lines for stories of different lengths"
+                f"{line.where}: a sentence is split into cells; put quotation marks around cells "
+                f"that contain {delimiter!r}"
             )
-        # Without a header, a column that is empty in the first row is only padding.
-        yield _story(line, *_parse_row(cells[: max(found, expected)], line, task))
+        yield _story(line, *_parse_row(cells + [""] * (width - len(cells)), line, task))
 
 
 def _from_seg(post: Path) -> Iterator[Story]:
     response = _sibling(post, ".response")
-    lines: Iterable[Line] = tables.filled(tables.read_lines(post))
+    lines: Iterable[Line] = reading.filled(reading.read_lines(post))
     endings: Iterable[str] = itertools.repeat("")
     if response.exists():
         lines = list(lines)
-        endings = [line.text for line in tables.filled(tables.read_lines(response))]
+        endings = [line.text for line in reading.filled(reading.read_lines(response))]
         if len(lines) != len(endings):
             raise UserError(
                 f"{post}: {len(lines)} stories, but {response.name} has {len(endings)} endings; "
                 "give each story its ending on the same line"
             )
     for line, ending in zip(lines, endings, strict=False):
-        tables.read_as(line, "SEG's four sentences, with the endings in the .response file")
+        reading.read_as(line, "SEG's four sentences, with the endings in the .response file")
         given = [detokenize(cell) for cell in line.text.split("\t") if cell.strip()]
         if len(given) != _SEG_GIVEN:
             raise UserError(
@@ -222,6 +162,7 @@ def _sibling(file: Path, suffix: str) -> Path:
 
 
 def _parse_text(text: str, line: Line) -> tuple[list[str], list[int]]:
+    text = prose.bare(text)
     return parse_masked(text, line.where) if MASK.search(text) else (split_sentences(text), [])
 
 
@@ -240,8 +181,7 @@ def _parse_cells(cells: list[str], line: Line) -> tuple[list[str], list[int]]:
 
 
 def _story(line: Line, sentences: list[str], missing: list[int], name: str = "") -> Story:
-    name = name or f"{line.path.name}:{line.number}"
-    story = Story(name, tuple(sentences), tuple(missing), line.where)
+    story = Story(name or line.name, tuple(sentences), tuple(missing), line.where)
     if not story.without_gold().key:
         raise UserError(f"{line.where}: no sentence is given; write at least one")
     if len(sentences) < 2:
@@ -253,7 +193,7 @@ def _story(line: Line, sentences: list[str], missing: list[int], name: str = "")
 
 
 def _has_sentence_columns(names: Collection[str]) -> bool:
-    return sum(bool(_SENTENCE_COLUMN.fullmatch(name)) for name in names) > 1
+    return len(tables.numbered_columns(names, "sentence")) > 1
 
 
 def _check_sentence_columns(first: Line, rows: list[list[str]]) -> None:

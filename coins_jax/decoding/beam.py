@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, Key, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from coins_jax.core.layers import at_places
+from coins_jax.core.nn.layers import at_places
+from coins_jax.decoding.sampling import Sampling, sample_token
 from coins_jax.layouts import PAD
 
 # (rows, position, last tokens, per-beam state, cache) -> (log-probabilities, state, cache).
@@ -21,19 +22,43 @@ Step = Callable[
 BLOCK = 128
 
 
-class Draws(NamedTuple):
-    """How each row samples. Its tokens depend on its own key, not on the rows beside it."""
-
-    keys: Key[Array, " rows"]
-    temperature: Float[Array, " rows"]
-    top_p: Float[Array, " rows"]
-
-
 class Repeats(NamedTuple):
     """A token costs `penalty` if it completes a trigram of `known` or of its own hypothesis."""
 
     known: Int[Array, "rows known"]
     penalty: float
+
+
+class Decoder(NamedTuple):
+    """A model as the search sees it, ready for the first step."""
+
+    step: Step
+    # The token that `step` sees first, and the rows that want any output.
+    first: Int[Array, " rows"]
+    active: Bool[Array, " rows"]
+    # With a leading axis of rows.
+    state: PyTree = None
+    cache: PyTree = None
+    # Running rows are gathered into tiles of this size, so that finished ones cost nothing.
+    # Without it, every row keeps its place.
+    tile: int | None = None
+
+
+class Constraints(NamedTuple):
+    """What may be written: 1 to `limit` tokens that are not `banned`, and then `end`."""
+
+    end: int
+    limit: int
+    banned: Bool[Array, " vocab"]
+    repeats: Repeats | None = None
+
+
+class Strategy(NamedTuple):
+    width: int
+    # A row stops once no live hypothesis can beat one of its `keep` best.
+    keep: int = 1
+    # With this, a search of width 1 samples. Its score is still the model's own.
+    sampling: Sampling | None = None
 
 
 class Hypotheses(NamedTuple):
@@ -77,26 +102,6 @@ def _top_k(
     return best, _select(chosen, at // BLOCK) * BLOCK + at % BLOCK
 
 
-def _drawn(
-    log_probs: Float[Array, "1 vocab"], draws: Draws, position: Array
-) -> Float[Array, "1 vocab"]:
-    """One row's log-probabilities, -inf at all but a token drawn from the nucleus."""
-    logits = log_probs[0] / draws.temperature
-    probabilities = jax.nn.softmax(logits)
-
-    def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = bounds[0] + (bounds[1] - bounds[0]) // 2
-        is_enough = probabilities.sum(where=ranks >= middle) >= draws.top_p
-        return jnp.where(is_enough, middle, bounds[0]), jnp.where(is_enough, bounds[1], middle)
-
-    # Bisection finds the nucleus far sooner than sorting. Positive floats order as their bits do.
-    ranks = probabilities.view(jnp.int32)
-    least, _ = lax.fori_loop(0, 30, halve, (jnp.int32(0), ranks.max() + 1))
-    key = jax.random.fold_in(draws.keys, position)
-    token = jax.random.categorical(key, jnp.where(ranks >= least, logits, -jnp.inf))
-    return jnp.where(jnp.arange(len(logits)) == token, log_probs, -jnp.inf)
-
-
 def _penalised(
     log_probs: Float[Array, "rows beam vocab"],
     tokens: Int[Array, "rows beam length"],
@@ -107,7 +112,7 @@ def _penalised(
         seen = jnp.concatenate([known, jnp.array([PAD]), tokens])
         follows = (seen[:-2] == tokens[position - 2]) & (seen[1:-1] == tokens[position - 1])
         third = jnp.where(follows & (position >= 2) & (seen[2:] != PAD), seen[2:], len(log_probs))
-        # Set, not added to: a trigram that occurs twice costs no more.
+        # Assigning the value penalises a token once, however often its trigram has occurred.
         return log_probs.at[third].set(log_probs[third] - repeats.penalty, mode="drop")
 
     return jax.vmap(jax.vmap(of_beam, (0, 0, None)))(log_probs, tokens, repeats.known)
@@ -137,34 +142,16 @@ def _extend(
     return _Beams(tokens, words, sums, _select(beams.state, parents), finished)
 
 
-def beam_search(
-    step: Step,
-    cache: PyTree,
-    state: PyTree,
-    first: Int[Array, " rows"],
-    active: Bool[Array, " rows"],
-    banned: Bool[Array, " vocab"],
-    *,
-    end: int,
-    width: int,
-    limit: int,
-    tile: int | None,
-    keep: int = 1,
-    draws: Draws | None = None,
-    repeats: Repeats | None = None,
-) -> Hypotheses:
-    """The `width` best sequences of 1 to `limit` tokens and `end`, for each active row.
-
-    `first` is the token that `step` sees first, and `state` has a leading axis of rows. A row stops
-    once no live hypothesis can beat one of its `keep` best; rows that go on are gathered into tiles
-    of `tile`, so finished rows cost nothing. Without `tile`, every row keeps its place. With
-    `draws`, a search of width 1 samples; its score is still the model's own.
-    """
+def beam_search(decoder: Decoder, constraints: Constraints, strategy: Strategy) -> Hypotheses:
+    """The `strategy.width` best sequences for each active row."""
+    step, first, active, state, cache, tile = decoder
+    (end, limit, banned, repeats), (width, keep, sampling) = constraints, strategy
     rows = len(first)
     is_end = jnp.arange(len(banned)) == end
 
     def running(beams: _Beams) -> Bool[Array, " rows"]:
-        # Sums only fall, so at best a live hypothesis keeps its sum up to the greatest length.
+        # A sum of log-probabilities can only fall. So the best mean that a live hypothesis can
+        # reach is its present sum over the greatest length.
         return beams.sums[:, 0] / (limit + 1) > beams.finished.scores[:, keep - 1]
 
     def advance(carry: tuple[Array, _Beams, PyTree]) -> tuple[Array, _Beams, PyTree]:
@@ -173,14 +160,14 @@ def beam_search(
         forbidden = jnp.where(position == limit, ~is_end, banned | is_end & (position == 0))
 
         def advance_rows(at: Array, beams: _Beams, cache: PyTree) -> tuple[_Beams, PyTree]:
-            part, drawn = jax.tree.map(lambda leaf: leaf.at[at].get(mode="clip"), (beams, draws))
+            part, drawn = jax.tree.map(lambda leaf: leaf.at[at].get(mode="clip"), (beams, sampling))
             log_probs, state, cache = step(at, position, part.last, part.state, cache)
             log_probs = jnp.where(forbidden, -jnp.inf, log_probs)
             if repeats:
                 here = repeats._replace(known=repeats.known.at[at].get(mode="clip"))
                 log_probs = _penalised(log_probs, part.tokens, position, here)
             if drawn:
-                log_probs = jax.vmap(_drawn, (0, 0, None))(log_probs, drawn, position)
+                log_probs = jax.vmap(sample_token, (0, 0, None))(log_probs, drawn, position)
             part = _extend(part._replace(state=state), log_probs, position, end)
             beams = jax.tree.map(lambda old, new: old.at[at].set(new, mode="drop"), beams, part)
             return beams, cache

@@ -1,4 +1,4 @@
-"""GPT-2 behind the beam search: prompts, the key-value cache and the step function.
+"""A backbone's key-value cache, and attention over it.
 
 Each row has one append-only cache for all its beams: the prompt once, then one entry a beam and
 step. A beam's state is just the mask of the entries that it descends from, so nothing is copied
@@ -8,19 +8,17 @@ when beams are reordered. A row's arithmetic does not depend on the rows beside 
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from coins_jax.beam import Draws, Hypotheses, Repeats, beam_search
-from coins_jax.core.attention import attention
-from coins_jax.core.batching import round_up
-from coins_jax.core.layers import MASKED, Dropout, contract
-from coins_jax.core.mesh import backend
-from coins_jax.gpt2 import GPT2, Block, Heads
-from coins_jax.layouts import PAD, Markers
+from coins_jax.core.nn.attention import attention
+from coins_jax.core.nn.layers import MASKED, Dropout, einsum
+from coins_jax.core.parallel.mesh import backend
+from coins_jax.models.backbone import Backbone, Context, Heads
 
 Entries = Shaped[Array, "rows entries heads size"]
 Cache = list[tuple[Entries, Entries]]
@@ -33,7 +31,7 @@ KEY_CHUNK = 16  # Cache entries that are attended to together, and stay in a CPU
 PROMPT_TILE, SEARCH_TILE = 320, 160
 
 
-def _in_tiles() -> bool:
+def in_tiles() -> bool:
     """A CPU skips all padding. On an accelerator the loops for that cost more than they save."""
     return backend() == "cpu"
 
@@ -50,7 +48,9 @@ def _attend_in_chunks(
     chunks: Int[Array, ""],
 ) -> Heads:
     """Attention over the first `chunks` of `entries`, with a running softmax."""
-    query = query.swapaxes(1, 2) / math.sqrt(query.shape[-1])
+    (tile, length, heads, size), shared = query.shape, keys.shape[2]
+    # Query heads that share their keys are laid end to end, so that the keys are read once.
+    query = query.swapaxes(1, 2).reshape(tile, shared, -1, size) / math.sqrt(size)
 
     def read(cached: Entries, chunk: Array) -> Float[Array, "tile heads chunk size"]:
         found = cached.at[rows[:, None], entries[chunk]].get(mode="clip")
@@ -58,17 +58,17 @@ def _attend_in_chunks(
 
     def add_chunk(chunk: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, output = carry
-        scores = contract("rhqd,rhkd->rhqk", "float32", query, read(keys, chunk))
-        scores += bias[chunk][:, None]
+        scores = einsum("rhqd,rhkd->rhqk", "float32", query, read(keys, chunk))
+        scores += jnp.tile(bias[chunk], (1, heads // shared, 1))[:, None]
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        update = contract("rhqk,rhkd->rhqd", "float32", weights, read(values, chunk))
+        update = einsum("rhqk,rhkd->rhqd", "float32", weights, read(values, chunk))
         return new_peak, total * decay + weights.sum(-1, keepdims=True), output * decay + update
 
     zero = jnp.zeros_like(query[..., :1])
     start = zero + MASKED, zero, jnp.zeros_like(query)
     _, total, output = lax.fori_loop(0, chunks, add_chunk, start)
-    return (output / total).swapaxes(1, 2)
+    return (output / total).reshape(tile, heads, length, size).swapaxes(1, 2)
 
 
 def _sparse_reader(
@@ -100,8 +100,8 @@ def _dense_reader(visible: Bool[Array, "rows length entries"]) -> Reader:
     return read
 
 
-def _append(
-    model: GPT2,
+def append(
+    model: Backbone,
     cache: Cache,
     rows: Int[Array, " tile"],
     tokens: Int[Array, "tile length"],
@@ -111,11 +111,11 @@ def _append(
 ) -> tuple[Float[Array, "tile length width"], Cache]:
     """Runs `tokens`, which are cached at `places` of `rows` and see the entries `visible`."""
     dtype = model.config.dtype
-    read = _sparse_reader(rows, visible, dtype) if _in_tiles() else _dense_reader(visible)
+    read = _sparse_reader(rows, visible, dtype) if in_tiles() else _dense_reader(visible)
 
     # Jitted so that it is traced once for all layers, which saves each command seconds.
     @jax.jit
-    def through(block: Block, x: Array, entries: Sequence[Entries]) -> tuple[Array, tuple]:
+    def through(block: Any, x: Array, entries: Sequence[Entries]) -> tuple[Array, tuple]:
         def attend(query: Heads, key: Heads, value: Heads) -> Heads:
             nonlocal entries
             entries = [
@@ -124,30 +124,31 @@ def _append(
             ]
             return read(query, *entries)
 
-        return block(x, attend, Dropout()), tuple(entries)
+        return block(x, Context(positions, attend, Dropout())), tuple(entries)
 
-    x, cache = model.embed(jnp.maximum(tokens, 0), positions), list(cache)
+    x, cache = model.embed(jnp.maximum(tokens, 0), positions, Dropout()), list(cache)
     for layer, block in enumerate(model.blocks):
         x, cache[layer] = through(block, x, cache[layer])
     return model.final_norm(x), cache
 
 
-def _read_prompts(
-    model: GPT2, prompts: Int[Array, "rows length"], lengths: Int[Array, " rows"], capacity: int
+def read_prompts(
+    model: Backbone, prompts: Int[Array, "rows length"], lengths: Int[Array, " rows"], capacity: int
 ) -> Cache:
     """A cache of `capacity` entries a row, holding the first `lengths` tokens of each prompt."""
     config = model.config
-    shape = len(prompts), capacity, config.heads, config.width // config.heads
-    # As bits: to write into a bfloat16 array, a CPU would widen and narrow all of it at each step.
-    stored = "uint16" if _in_tiles() and config.dtype == "bfloat16" else config.dtype
+    shape = len(prompts), capacity, *config.cache_shape
+    # A CPU keeps bfloat16 entries as integers. It would convert a whole bfloat16 array to float32
+    # and back for each write.
+    stored = "uint16" if in_tiles() and config.dtype == "bfloat16" else config.dtype
     empty = [(jnp.zeros(shape, stored),) * 2] * config.layers
 
     def read(rows: Int[Array, " tile"], places: Int[Array, "tile length"], cache: Cache) -> Cache:
         tokens = prompts.at[rows[:, None], places].get(mode="clip")
         visible = jnp.arange(capacity) <= places[..., None]
-        return _append(model, cache, rows, tokens, places, places, visible)[1]
+        return append(model, cache, rows, tokens, places, places, visible)[1]
 
-    if not _in_tiles():
+    if not in_tiles():
         rows, places = jnp.indices(prompts.shape)
         return read(rows[:, 0], places, empty)
 
@@ -162,63 +163,3 @@ def _read_prompts(
         return read(rows, starts[chunks][:, None] + jnp.arange(PROMPT_CHUNK), cache)
 
     return lax.fori_loop(0, -(-has_tokens.sum() // tile), read_tile, empty)
-
-
-def generate(
-    model: GPT2,
-    prompts: Int[Array, "rows length"],
-    marks: Markers,
-    *,
-    limit: int,
-    beam: int,
-    rules: bool,
-    head: Callable[[Int[Array, " tile"], Float[Array, "tile beam width"]], Array] | None = None,
-    keep: int = 1,
-    draws: Draws | None = None,
-    penalty: float = 0,
-) -> Hypotheses:
-    """Continues each right-padded prompt; a row of padding is left alone.
-
-    Added tokens are banned, except `[RULE]` when writing `rules`. A `head` turns some rows' final
-    states into log-probabilities, in place of the model's own. `keep` and `draws` are the search's.
-    `penalty` is for repeating the story, which in a prompt runs from `[SOS]` on.
-    """
-    lengths = (prompts != PAD).sum(1)
-    # The prompt's last token is the search's first step, which gives the first logits.
-    cached = jnp.maximum(lengths - 1, 0)
-    capacity = round_up(prompts.shape[1] + beam * (limit + 1), KEY_CHUNK)
-    entries = jnp.arange(capacity)
-
-    def step(
-        rows: Int[Array, " tile"],
-        position: Int[Array, ""],
-        tokens: Int[Array, "tile beam"],
-        ancestors: Bool[Array, "tile beam entries"],
-        cache: Cache,
-    ) -> tuple[Float[Array, "tile beam vocab"], Array, Cache]:
-        start = cached.at[rows].get(mode="clip")[:, None]
-        places = start + position * beam + jnp.arange(beam)
-        real = (rows < len(prompts))[:, None, None]
-        ancestors = ancestors & real | (entries == places[..., None])
-        states, cache = _append(model, cache, rows, tokens, start + position, places, ancestors)
-        log_probs = head(rows, states) if head else jax.nn.log_softmax(model.logits(states))
-        return log_probs, ancestors, cache
-
-    vocabulary = jnp.arange(model.config.table_rows)
-    unwanted = [token for token in marks.added if not (rules and token == marks.rule)]
-    story = jnp.where(jnp.cumsum(prompts == marks.sos, axis=1) > 0, prompts, PAD)
-    return beam_search(
-        step,
-        cache=_read_prompts(model, prompts, cached, capacity),
-        state=entries < cached[:, None],
-        first=prompts[jnp.arange(len(prompts)), cached],
-        active=lengths > 0,
-        banned=jnp.isin(vocabulary, jnp.array(unwanted)) | (vocabulary >= model.config.vocab_size),
-        end=marks.end,
-        width=beam,
-        limit=limit,
-        tile=max(1, SEARCH_TILE // beam) if _in_tiles() else None,
-        keep=keep,
-        draws=draws,
-        repeats=Repeats(story, penalty) if penalty else None,
-    )

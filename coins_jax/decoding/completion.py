@@ -6,15 +6,21 @@ import jax
 import numpy as np
 
 from coins_jax import layouts
-from coins_jax.core.batching import bucket
+from coins_jax.core.parallel.mesh import backend
+from coins_jax.core.training.batching import bucket
 from coins_jax.data.records import Story
-from coins_jax.gpt2 import GPT2
+from coins_jax.inputs.sequences import Sequencer, StepRules
 from coins_jax.layouts import PAD
+from coins_jax.models.backbone import Backbone
 from coins_jax.recursion import Drafts, Stepper, Steps, recurse
-from coins_jax.sequences import Sequencer, StepRules
 
 # The smallest buckets hold nearly every five-sentence story. Spare room costs no arithmetic.
 SLOTS = 8
+
+
+def batch_size(per_device: int) -> int:
+    """The stories that this host decodes at once. 0 a device chooses."""
+    return (per_device or (16 if backend() == "cpu" else 64)) * jax.local_device_count()
 
 
 def slot_width(tokens: int) -> int:
@@ -51,8 +57,8 @@ def to_drafts(
 
 
 def run_recursion(
-    rule_model: GPT2,
-    sentence_model: GPT2,
+    rule_model: Backbone,
+    sentence_model: Backbone,
     sequencer: Sequencer,
     stories: Sequence[Story],
     *,

@@ -1,6 +1,5 @@
 """Rule sets for whole stories: which a story needs, and decoding them outside the recursion."""
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,14 +7,15 @@ import numpy as np
 from etils.epath import Path
 
 from coins_jax import layouts
-from coins_jax.core.batching import bucket
+from coins_jax.core.parallel import shards
+from coins_jax.core.training.batching import bucket
+from coins_jax.core.workflow.stages import SHARDS
 from coins_jax.data.records import Story
 from coins_jax.data.silver import RuleSets
-from coins_jax.gpt2 import GPT2
+from coins_jax.inputs.sequences import Sequencer, StepRules, View
 from coins_jax.layouts import Tokens
+from coins_jax.models.backbone import Backbone
 from coins_jax.recursion import write
-from coins_jax.run import Run
-from coins_jax.sequences import Sequencer, StepRules, View
 
 
 class Request(NamedTuple):
@@ -41,17 +41,22 @@ def by_step(sequencer: Sequencer, story: Story, sets: RuleSets) -> list[StepRule
     ]
 
 
-def write_batch(
-    run: Run, model: GPT2, beam: int, prompts: Sequence[Tokens], rows: int
-) -> list[list[str]]:
-    padded = layouts.stack(prompts, (rows, bucket(max(map(len, prompts)), 128)))
-    limit = run.settings.limits.rules
-    written = write(model, padded, run.vocabulary.marks, limit=limit, beam=beam, rules=True)
-    return [run.vocabulary.decode_rules(row) for row in np.asarray(written)[: len(prompts)]]
+class RuleWriter(NamedTuple):
+    sequencer: Sequencer
+    model: Backbone
+    beam: int
+    # Decoded at once. Each counts for two rule sets.
+    stories: int
 
+    def write_batch(self, prompts: Sequence[Tokens], rows: int) -> list[list[str]]:
+        padded = layouts.stack(prompts, (rows, bucket(max(map(len, prompts)), 128)))
+        vocabulary, limit = self.sequencer.vocabulary, self.sequencer.limits.rules
+        found = write(self.model, padded, vocabulary.marks, limit=limit, beam=self.beam, rules=True)
+        return [vocabulary.decode_rules(row) for row in np.asarray(found)[: len(prompts)]]
 
-def write_rules(
-    run: Run, model: GPT2, prompts: Sequence[Tokens], beam: int, folder: Path, name: str
-) -> list[list[str]]:
-    work = functools.partial(write_batch, run, model, beam)
-    return run.decode(work, prompts, len, folder, name, unit="set", rows_per_story=2)
+    def write(self, prompts: Sequence[Tokens], folder: Path, name: str) -> list[list[str]]:
+        """On all hosts, going on from what the stage's `folder` holds under `name`."""
+        folder, rows = folder / SHARDS / name, 2 * self.stories
+        return shards.map_items(
+            self.write_batch, prompts, folder, size=len, batch_size=rows, unit="set"
+        )

@@ -1,31 +1,30 @@
-"""How likely a GPT-2 finds each story's gold sentences."""
+"""How likely a backbone finds each story's gold sentences."""
 
 import functools
 from collections.abc import Sequence
 
-import jax
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from coins_jax import gpt2, packing
-from coins_jax.core.passes import map_rows
-from coins_jax.gpt2 import GPT2Config
+from coins_jax import packing
+from coins_jax.core.nn import kernels
+from coins_jax.core.parallel.microbatches import Hardware, map_rows
+from coins_jax.models.backbone import BackboneConfig
 from coins_jax.packing import Example, Rows
-from coins_jax.run import Run
 from coins_jax.training import pack_for_scoring
 
 
 def likelihoods(
-    run: Run, params: PyTree, stories: Sequence[Sequence[Example]]
+    config: BackboneConfig, hardware: Hardware, params: PyTree, stories: Sequence[Sequence[Example]]
 ) -> Float[np.ndarray, "stories 2"]:
-    rows = pack_for_scoring([example for story in stories for example in story], run.config)
-    nll = map_rows(functools.partial(_target_nll, run.config), params, rows, run.hardware)
+    rows = pack_for_scoring([example for story in stories for example in story], config)
+    nll = map_rows(functools.partial(_target_nll, config), params, rows, hardware)
     return story_totals(nll, rows, stories)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _target_nll(config: GPT2Config, params: PyTree, rows: Rows) -> Float[Array, "rows targets"]:
-    return packing.target_nll(gpt2.bind(config, params), rows)
+@functools.partial(kernels.jit, static_argnums=0)
+def _target_nll(config: BackboneConfig, params: PyTree, rows: Rows) -> Float[Array, "rows targets"]:
+    return packing.target_nll(config.bind(params), rows)
 
 
 def story_totals(

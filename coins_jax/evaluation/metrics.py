@@ -1,18 +1,20 @@
 """BLEU, ROUGE-L and Distinct-N, as defined in docs/metrics.md."""
 
 import collections
+import functools
 import math
-import re
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from coins_jax.core.text import sentences
 from coins_jax.data.records import Task
 
 Tokens = Sequence[str]
+# Of one output: its reference, or several.
+References = str | Sequence[str]
 # The kind of counts that an `Overlap` of sentences is.
 TEXT = "text"
-
-_TOKEN = re.compile(r"\w+(?=n't\b)|n't\b|'(?:s|m|d|re|ve|ll)\b|\w+|[^\w\s]")
 
 
 class Overlap(NamedTuple):
@@ -27,7 +29,9 @@ class Overlap(NamedTuple):
     outputs: float = 1
 
 
-def score(task: Task, hypotheses: Sequence[str], references: Sequence[str]) -> dict[str, float]:
+def score(
+    task: Task, hypotheses: Sequence[str], references: Sequence[References]
+) -> dict[str, float]:
     """BLEU and ROUGE-L from 0 to 100 and Distinct-N from 0 to 1."""
     counts = [Overlap(0, 0, 0, 0, 0, 0, 0), *overlap_counts(task, hypotheses, references)]
     return overlap_scores(summed(counts)) | variety(task, hypotheses)
@@ -54,33 +58,36 @@ def variety(task: Task, hypotheses: Sequence[str]) -> dict[str, float]:
 
 def tokenize(text: str, task: Task) -> list[str]:
     """NSC is scored in lower case."""
-    return _TOKEN.findall((text.lower() if task == "nsc" else text).replace("\u2019", "'"))
+    return sentences.tokenize(text.lower() if task == "nsc" else text)
 
 
 def overlap_counts(
-    task: Task, hypotheses: Sequence[str], references: Sequence[str]
+    task: Task, hypotheses: Sequence[str], references: Sequence[References]
 ) -> list[Overlap]:
-    def overlap(written: Tokens, gold: Tokens) -> Overlap:
-        unigrams, bigrams = _ngrams(written, 1), _ngrams(written, 2)
-        return Overlap(
-            matched_unigrams=(unigrams & _ngrams(gold, 1)).total(),
-            unigrams=unigrams.total(),
-            matched_bigrams=(bigrams & _ngrams(gold, 2)).total(),
-            bigrams=bigrams.total(),
-            reference_length=len(gold),
-            lcs_f1=2 * _common_length(written, gold) / max(len(written) + len(gold), 1),
-        )
+    return [
+        _overlap(task, written, [gold] if isinstance(gold, str) else gold)
+        for written, gold in zip(hypotheses, references, strict=True)
+    ]
 
-    pairs = zip(hypotheses, references, strict=True)
-    return [overlap(tokenize(written, task), tokenize(gold, task)) for written, gold in pairs]
+
+def _overlap(task: Task, hypothesis: str, references: Sequence[str]) -> Overlap:
+    """As in sacrebleu: an n-gram counts as often as some reference has it, and the reference that
+    is nearest in length sets the brevity penalty. ROUGE-L takes the best reference."""
+    written, *gold = (tokenize(text, task) for text in (hypothesis, *references))
+    counts: list[float] = []
+    for n in (1, 2):
+        found = _ngrams(written, n)
+        allowed = functools.reduce(operator.or_, (_ngrams(each, n) for each in gold))
+        counts += (found & allowed).total(), found.total()
+    nearest = min(map(len, gold), key=lambda length: (abs(length - len(written)), length))
+    f1 = max(2 * _common_length(written, each) / max(len(written) + len(each), 1) for each in gold)
+    return Overlap(*[*counts, nearest, f1])
 
 
 def rule_overlap(hypothesis: str, references: Sequence[str]) -> Overlap:
-    """Lower-cased unigrams. Each counts as often as some reference has it."""
-    written, *gold = (_ngrams(tokenize(text, "nsc"), 1) for text in (hypothesis, *references))
-    matched = sum(min(n, max(each[word] for each in gold)) for word, n in written.items())
-    shortest = min((each.total() for each in gold), default=0)
-    return Overlap(matched, written.total(), 0, 0, shortest, 0)
+    """In lower case, with the shortest reference for the brevity penalty."""
+    shortest = min((len(tokenize(text, "nsc")) for text in references), default=0)
+    return _overlap("nsc", hypothesis, references or [""])._replace(reference_length=shortest)
 
 
 def overlap_scores(totals: Sequence[float]) -> dict[str, float]:

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 
 from etils.epath import Path
 
-from coins_jax import metrics, rules
 from coins_jax.core.errors import UserError
-from coins_jax.core.files import hash_texts
-from coins_jax.core.statistics import Section
+from coins_jax.core.io.files import hash_texts
+from coins_jax.core.reporting.statistics import Section
 from coins_jax.data.records import RELATIONS, Annotation, Story
-from coins_jax.gpt2 import GPT2
-from coins_jax.run import Run
+from coins_jax.decoding.rules import RuleWriter
+from coins_jax.evaluation import metrics
 
 MIDDLE = {2, 3}
 # The slots that each context lacks, given the one that the rules are about.
@@ -40,19 +39,18 @@ def references(held_out: Sequence[Annotation]) -> References:
     return dict(found)
 
 
-def section(run: Run, model: GPT2, gold: References, folder: Path, name: str) -> Section:
+def section(writer: RuleWriter, gold: References, folder: Path, name: str) -> Section:
     """BLEU-1 by context and relation."""
     cases = list(itertools.product(CONTEXTS, range(2)))
     prompts = [
-        run.sequencer.rule_prompt(
-            run.sequencer.view(story, CONTEXTS[context](slot)), slot, relation
+        writer.sequencer.rule_prompt(
+            writer.sequencer.view(story, CONTEXTS[context](slot)), slot, relation
         )
         for context, relation in cases
         for (story, slot), sets in gold.items()
         if sets[relation]
     ]
-    beam = run.settings.limits.for_rules
-    written = iter(rules.write_rules(run, model, prompts, beam, folder, name))
+    written = iter(writer.write(prompts, folder, name))
     counts = {
         f"{context}_{RELATIONS[relation]}": [
             metrics.rule_overlap(" ".join(next(written)) if sets[relation] else "", sets[relation])

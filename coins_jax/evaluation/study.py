@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from etils.epath import Path
 
-from coins_jax.core import tables
 from coins_jax.core.errors import UserError
-from coins_jax.core.stages import PREDICTIONS
+from coins_jax.core.io import reading, tables
+from coins_jax.core.workflow.stages import PREDICTIONS
 from coins_jax.data.records import RELATIONS, Story
 
 
@@ -71,9 +71,8 @@ class Completed(NamedTuple):
 
 def read_completions(path: Path) -> dict[str, Completed]:
     """By the given sentences, so that the same story is found in every system's file."""
-    (file,), found = tables.data_files(str(path / PREDICTIONS if path.is_dir() else path)), {}
-    for line in tables.filled(tables.read_lines(file)):
-        record = tables.parse_json(line)
+    (file,), found = reading.data_files(str(path / PREDICTIONS if path.is_dir() else path)), {}
+    for line, record in tables.json_rows(reading.read_lines(file)):
         try:
             missing = tuple(int(step["position"]) - 1 for step in record["steps"])
             story = Story(str(record["id"]), tuple(map(str.strip, record["story"])), missing)

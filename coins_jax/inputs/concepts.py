@@ -7,10 +7,10 @@ import numpy as np
 import scipy.sparse
 from jaxtyping import Array, Bool, Int
 
-from coins_jax.core.batching import round_up
-from coins_jax.core.words import find_words, lemmas
+from coins_jax.core.text.words import find_words, lemmas
+from coins_jax.core.training.batching import round_up
 from coins_jax.data.conceptnet import Triple
-from coins_jax.vocabulary import Vocabulary
+from coins_jax.inputs.vocabulary import Vocabulary
 
 # Near-synonyms share a type; a star turns the edge round. HasContext has a type but no edges.
 _TYPES = (

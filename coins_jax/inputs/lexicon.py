@@ -7,18 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from coins_jax.core.sentences import detokenize
-from coins_jax.core.words import lemma
+from coins_jax.core.text.sentences import detokenize, tokenize
+from coins_jax.core.text.words import lemma
 from coins_jax.data.conceptnet import Triple
 from coins_jax.layouts import PAD, Tokens, unpad
-from coins_jax.metrics import tokenize
 
 END, UNKNOWN, START = range(3)
 TRIPLES_A_WORD = 10
-
-
-def _split(text: str) -> list[str]:
-    return tokenize(text, "seg")
 
 
 def _base_form(word: str) -> str:
@@ -28,7 +23,7 @@ def _base_form(word: str) -> str:
 
 def build(texts: Iterable[str], size: int, triples: Iterable[Triple] | None) -> dict[str, Any]:
     """A `Lexicon` as plain lists: the most frequent words, and the first triples of each."""
-    counts = collections.Counter(word for text in texts for word in _split(text))
+    counts = collections.Counter(word for text in texts for word in tokenize(text))
     words = ["[END]", "[UNK]", "[START]", *sorted(counts, key=lambda w: (-counts[w], w))][:size]
     ids = {word: at for at, word in enumerate(words)}
     heads = {word: _base_form(word) for word in words} if triples else {}
@@ -65,7 +60,7 @@ class Lexicon:
             used[word] += 1
 
     def encode(self, text: str) -> Tokens:
-        return np.array([self.ids.get(word, UNKNOWN) for word in _split(text)], np.int32)
+        return np.array([self.ids.get(word, UNKNOWN) for word in tokenize(text)], np.int32)
 
     def decode(self, tokens: Tokens) -> str:
         text = detokenize(" ".join(self.words[token] for token in unpad(tokens)))

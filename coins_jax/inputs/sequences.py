@@ -9,9 +9,9 @@ from jaxtyping import Bool, Int
 from coins_jax import layouts
 from coins_jax.core.errors import UserError
 from coins_jax.data.records import Annotation, Story
+from coins_jax.inputs.vocabulary import Vocabulary
 from coins_jax.layouts import Limits, SentenceInput, Tokens, unpad
 from coins_jax.packing import Example, Pair
-from coins_jax.vocabulary import Vocabulary
 
 # For each step of a story, its Effect and Cause rules; None where the step has no such sentence.
 StepRules = Sequence[Sequence[str] | None]

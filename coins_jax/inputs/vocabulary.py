@@ -1,4 +1,4 @@
-"""GPT-2's byte-level BPE with the added tokens: text to ids and back."""
+"""The backbone's tokenizer with the added tokens: text to ids and back."""
 
 import dataclasses
 import functools
@@ -10,21 +10,28 @@ import numpy as np
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
 
 from coins_jax.core.errors import UserError
-from coins_jax.core.files import local
-from coins_jax.core.tokenizing import verbatim
+from coins_jax.core.io.files import local
+from coins_jax.core.text.tokenizing import verbatim
 from coins_jax.layouts import Markers, Tokens, unpad, whole_rules
 
-END = "<|endoftext|>"
+# What the families call their end-of-text token.
+ENDS = "<|endoftext|>", "<|end_of_text|>", "</s>"
 ADDED = [f"[{field.name.upper()}]" for field in dataclasses.fields(Markers)[1:]]
 
 
 class Vocabulary:
     def __init__(self, tokenizer: Tokenizer):
-        tokenizer.add_special_tokens([END, *ADDED])
+        published = tokenizer.get_vocab()
+        self.published_size = max(published.values()) + 1
+        self.end = next((token for token in ENDS if token in published), ENDS[0])
+        tokenizer.add_special_tokens([self.end, *ADDED])
         self.tokenizer = verbatim(tokenizer)
         ids = tokenizer.get_vocab()
         self.size = max(ids.values()) + 1
-        self.marks = Markers(*(ids[token] for token in (END, *ADDED)))
+        self.marks = Markers(*(ids[token] for token in (self.end, *ADDED)))
+        # SentencePiece's tokenizers put a space before a text themselves.
+        pieces = self.tokenizer.encode("a", add_special_tokens=False).tokens
+        self._space = " " if pieces == ["a"] else ""
         self._word = functools.lru_cache(2**18)(self._encode_word)
 
     @classmethod
@@ -45,12 +52,12 @@ class Vocabulary:
 
     def encode(self, text: str) -> Tokens:
         """One sentence or rule, with one leading space. No text gives no tokens."""
-        # GPT-2 cuts a text before each space anyway, and a corpus has few different words.
+        # No token spans a space, and a corpus has few different words.
         words = text.split(" ") if text else []
         return np.frombuffer(b"".join(map(self._word, words)), np.int32)
 
     def _encode_word(self, word: str) -> bytes:
-        found = self.tokenizer.encode(f" {word}", add_special_tokens=False)
+        found = self.tokenizer.encode(self._space + word, add_special_tokens=False)
         return np.array(found.ids, np.int32).tobytes()
 
     def decode(self, tokens: Tokens) -> str:

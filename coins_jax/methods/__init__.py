@@ -1,8 +1,24 @@
 """The story systems that `method` chooses among."""
 
-from coins_jax.core import registry
+import dataclasses
+
+from etils.epath import Path
+
+from coins_jax.core import configs, registry
+from coins_jax.core.nn.precision import resolve_dtype
+from coins_jax.core.parallel.mesh import MeshShape
+from coins_jax.core.parallel.microbatches import Hardware
+from coins_jax.core.workflow import stages
+from coins_jax.core.workflow.models import ModelStore
+from coins_jax.core.workflow.stages import TOKENIZER
+from coins_jax.inputs.sequences import Sequencer
+from coins_jax.inputs.vocabulary import Vocabulary
+from coins_jax.methods.backbones import Backbones
 from coins_jax.methods.base import Method
-from coins_jax.run import Run
+from coins_jax.models import pretrained
+from coins_jax.models.backbone import BackboneConfig
+from coins_jax.settings import Settings
+from coins_jax.training import Boosts
 
 METHODS = {
     "coins": "coins_jax.methods.coins:Coins",
@@ -20,5 +36,48 @@ def find(name: str) -> type[Method]:
     return registry.find("coins_jax.methods", METHODS, name)
 
 
-def method_of(run: Run) -> Method:
-    return find(run.settings.method)(run)
+def configured(
+    config: BackboneConfig, settings: Settings, vocabulary: Vocabulary
+) -> BackboneConfig:
+    """The architecture, with all that a run sets."""
+    return dataclasses.replace(
+        config,
+        dropout=settings.dropout,
+        dtype=resolve_dtype(settings.dtype),
+        remat=settings.remat,
+        rank=settings.adapters.rank,
+        added=vocabulary.marks.added,
+    )
+
+
+def create(
+    workdir: Path,
+    settings: Settings,
+    architecture: BackboneConfig,
+    vocabulary: Vocabulary,
+    hardware: Hardware | None = None,
+) -> Method:
+    backbones = Backbones(
+        configured(architecture, settings, vocabulary),
+        ModelStore(workdir, hardware or Hardware.of(settings), pretrained.find),
+        Boosts(settings.added_token_boost, settings.adapters),
+    )
+    return find(settings.method)(settings, Sequencer(vocabulary, settings.limits), backbones)
+
+
+def load(
+    workdir: Path,
+    *,
+    dtype: str | None = None,
+    batch_size: int = 0,
+    hardware: Hardware | None = None,
+) -> Method:
+    """That of a workdir or an export, on this machine's devices whichever it was trained on."""
+    stored = stages.read_run_config(workdir, "coins")
+    values = dict(configs.flatten(stored["settings"]))
+    values |= {"dtype": dtype or values["dtype"], "decode_batch_size": batch_size}
+    settings = dataclasses.replace(
+        configs.build(Settings, values), mesh=MeshShape(), rows_per_device=0
+    )
+    architecture = pretrained.stored_config(stored["architecture"])
+    return create(workdir, settings, architecture, Vocabulary.load(workdir / TOKENIZER), hardware)

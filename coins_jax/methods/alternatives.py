@@ -7,26 +7,29 @@ from typing import Annotated, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from tqdm import tqdm
 
-from coins_jax.beam import Draws
-from coins_jax.completion import to_drafts
-from coins_jax.core.batching import map_in_batches
 from coins_jax.core.configs import Amount, Count, Range
 from coins_jax.core.errors import UserError
-from coins_jax.core.files import hash_texts
+from coins_jax.core.io.files import hash_texts
+from coins_jax.core.progress import Bar
+from coins_jax.core.training.batching import map_in_batches
 from coins_jax.data.records import Story
+from coins_jax.decoding.completion import to_drafts
+from coins_jax.decoding.sampling import Sampling
 from coins_jax.layouts import PAD
 from coins_jax.methods.base import Completion, Step, to_completion
 from coins_jax.methods.coins import Coins
 from coins_jax.recursion import branch
+
+# Sampling is greedy long before this, and below it logits overflow.
+COLDEST = 1e-6
 
 
 @dataclasses.dataclass(frozen=True)
 class Search:
     n_best: Annotated[int, Range(1, 21)] = 1
     # 0 searches; more samples rules and sentences.
-    temperature: Amount = 0.0
+    temperature: Annotated[float, Range(0, 1000)] = 0.0
     top_p: Amount = 1.0
     seed: Count = 0
 
@@ -58,26 +61,28 @@ class _Draft(NamedTuple):
         return _Draft(self.origin, story, (*self.steps, step), total, self.tokens + tokens)
 
 
-def _draws(search: Search, drafts: Sequence[_Draft], rows: int) -> Draws:
+def _sampling(search: Search, drafts: Sequence[_Draft], rows: int) -> Sampling:
     """By content, so that a story's samples do not depend on where in the input it stands."""
     facts = ([search.seed, d.origin[1], d.story.sentences, d.story.missing] for d in drafts)
     bits = [np.frombuffer(bytes.fromhex(hash_texts(map(repr, each))), "<u4") for each in facts]
     keys = jax.random.wrap_key_data(jnp.asarray(np.resize(bits, (rows, 2))), impl="threefry2x32")
-    temperature, top_p = (jnp.full(rows, x) for x in (search.temperature, search.top_p))
-    return Draws(keys, temperature, top_p)
+    temperature, top_p = (
+        jnp.full(rows, x) for x in (max(search.temperature, COLDEST), search.top_p)
+    )
+    return Sampling(keys, temperature, top_p)
 
 
 def complete(method: Coins, search: Search, stories: Sequence[Story], _: int) -> list[Completion]:
     """Each story's best completion, with its `score` and its `alternatives`."""
-    run, end = method.run, method.run.vocabulary.marks.end
+    beam, end = method.settings.limits.beam, method.vocabulary.marks.end
     samples, count = (search.n_best, 1) if search.temperature else (1, search.n_best)
 
     def extend(drafts: Sequence[_Draft], rows: int) -> list[list[_Draft]]:
         partial = [draft.story for draft in drafts]
-        arrays, context = to_drafts(run.sequencer, partial, rows, [s.steered for s in partial])
+        arrays, context = to_drafts(method.sequencer, partial, rows, [s.steered for s in partial])
         first = arrays._replace(forced=arrays.forced[:, :1], is_forced=arrays.is_forced[:, :1])
-        draws = _draws(search, drafts, rows) if search.temperature else None
-        options = {"context_length": context, "count": count, "draws": draws}
+        sampling = _sampling(search, drafts, rows) if search.temperature else None
+        options = {"context_length": context, "count": count, "sampling": sampling}
         sets, found = jax.device_get(
             branch(*method.models, first, method.make_stepper(), **options)
         )
@@ -102,15 +107,13 @@ def complete(method: Coins, search: Search, stories: Sequence[Story], _: int) ->
     }
     while live := [draft for drafts in kept.values() for draft in drafts if draft.story.missing]:
         # A wider beam takes more memory a row.
-        size = max(
-            1, run.batch_size * run.settings.limits.beam // max(count, run.settings.limits.beam)
-        )
+        size = max(1, method.batch_size * beam // max(count, beam))
         extended = map_in_batches(
             extend,
             live,
             size=lambda d: method.size(d.story),
             batch_size=size,
-            bar=tqdm(disable=True),
+            bar=Bar(disable=True),
         )
         kept |= {draft.origin: [] for draft in live}
         for draft in sorted((d for drafts in extended for d in drafts), key=lambda d: -d.score):

@@ -10,15 +10,19 @@ import numpy as np
 from etils.epath import Path
 from jaxtyping import Float, PyTree
 
-from coins_jax import gpt2
-from coins_jax.core import files, hosts, stages
 from coins_jax.core.errors import UserError
-from coins_jax.core.stages import Stage
-from coins_jax.core.statistics import Section
+from coins_jax.core.io import files
+from coins_jax.core.parallel import hosts, shards
+from coins_jax.core.reporting.statistics import Section
+from coins_jax.core.workflow import stages
+from coins_jax.core.workflow.stages import Stage
 from coins_jax.data.records import Story
 from coins_jax.data.splits import Corpus
-from coins_jax.run import Run, Start
-from coins_jax.settings import AFTER_TRAINING
+from coins_jax.decoding.completion import batch_size
+from coins_jax.inputs.sequences import Sequencer
+from coins_jax.methods.annotation import Annotator
+from coins_jax.methods.backbones import Backbones
+from coins_jax.settings import AFTER_TRAINING, Settings
 from coins_jax.training import LanguageLoss
 
 RESOURCES = Path("resources", "resources.json")
@@ -64,22 +68,38 @@ class Outputs(NamedTuple):
     likelihoods: Mapping[str, Likelihoods]
 
 
+class Start(NamedTuple):
+    """Where training begins. Under adapters these parameters are only the trained ones."""
+
+    pretrained: Callable[[], PyTree]
+    # The `init_from` run, if it has this one's method.
+    earlier: "Method | None" = None
+    # That run's annotator, if this method needs one.
+    annotator: Callable[[], PyTree] | None = None
+
+
 class Method(abc.ABC):
     # The stage that trains the final models, their names, and the one that writes sentences.
     stage: ClassVar[str]
     model_names: ClassVar[tuple[str, ...]]
     writer: ClassVar[str] = "sentence"
-    # That stage's loss, where the models are GPT-2s and no more.
-    is_gpt2: ClassVar[bool] = True
+    # Whether those models are backbones and no more.
+    is_backbone: ClassVar[bool] = True
+    # Whether it starts from a pretrained model at all.
+    has_backbone: ClassVar[bool] = True
+    # The loss of the final training stage.
     loss: ClassVar[type[LanguageLoss]] = LanguageLoss
     # Whether it writes rules as it completes, and whether it trains an annotator.
     uses_rules: ClassVar[bool] = False
     annotates: ClassVar[bool] = False
-    # The keys of `data` that it reads, of those that not all methods do.
+    # The optional keys of `data` that this method reads.
     inputs: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, run: Run):
-        self.run = run
+    def __init__(self, settings: Settings, sequencer: Sequencer, backbones: Backbones):
+        self.settings, self.sequencer, self.vocabulary = settings, sequencer, sequencer.vocabulary
+        self.backbones, self.store = backbones, backbones.store
+        self.annotator = Annotator(settings, sequencer, backbones)
+        self.batch_size = batch_size(settings.decode_batch_size)
 
     @abc.abstractmethod
     def training_stages(self, corpus: Corpus, start: Start) -> list[Stage]:
@@ -99,28 +119,48 @@ class Method(abc.ABC):
         """The work for any sections that are not about the test stories."""
         return lambda folder: {}
 
+    def load(self) -> None:
+        """Reads now all that `complete` needs of the workdir."""
+        return None
+
     def check(self, story: Story) -> None:
-        self.run.sequencer.check_window(story, self.run.config.window, rules=self.uses_rules)
+        self.sequencer.check_window(story, self.backbones.config.window, rules=self.uses_rules)
 
     def size(self, story: Story) -> tuple[int, ...]:
         """Stories of like size are decoded together."""
-        return len(story.missing), *self.run.sequencer.sizes(story.without_gold())
+        return len(story.missing), *self.sequencer.sizes(story.without_gold())
 
     def shapes(self) -> PyTree:
         """Of each final model's parameters."""
-        return gpt2.shapes(self.run.config)
+        return self.backbones.config.shapes
 
     def weights(self) -> int:
         """The parameters that a token passes through, for the time estimate."""
-        return sum(leaf.size for leaf in jax.tree.leaves(gpt2.shapes(self.run.config)))
+        return sum(leaf.size for leaf in jax.tree.leaves(self.backbones.config.shapes))
 
     def params(self, name: str, devices: Any = None) -> PyTree:
-        return self.run.params(self.stage, name, devices, self.shapes())
+        """A final model, whole."""
+        return self.store.params(self.stage, name, self.shapes(), devices)
+
+    def trained(self, name: str) -> PyTree:
+        return self.store.trained(self.stage, name, self.shapes())
+
+    def in_batches[Item](
+        self,
+        work: Callable[[Sequence[Item], int], Sequence[Completion]],
+        items: Sequence[Item],
+        size: Callable[[Item], Any],
+        folder: Path,
+        name: str,
+    ) -> list[Completion]:
+        """`work` on all hosts, going on from what the stage's `folder` holds under `name`."""
+        folder, rows = folder / stages.SHARDS / name, self.batch_size
+        return shards.map_items(work, items, folder, size=size, batch_size=rows, unit="story")
 
     def required(self, key: str) -> str:
-        if not (path := getattr(self.run.settings.data, key)):
+        if not (path := getattr(self.settings.data, key)):
             raise UserError(
-                f"method={self.run.settings.method} needs data.{key}; "
+                f"method={self.settings.method} needs data.{key}; "
                 f"name its file with --config.data.{key}=PATH"
             )
         return path
@@ -128,9 +168,9 @@ class Method(abc.ABC):
     @functools.cached_property
     def resources(self) -> dict[str, Any]:
         """What the models need besides their parameters, such as a graph or a vocabulary."""
-        if (found := files.read_sealed(self.run.workdir / RESOURCES)) is None:
+        if (found := files.read_with_checksum(self.store.workdir / RESOURCES)) is None:
             raise UserError(
-                f"{self.run.workdir / RESOURCES} is damaged; restore it from a copy, or train "
+                f"{self.store.workdir / RESOURCES} is damaged; restore it from a copy, or train "
                 f"again with --redo={RESOURCES.parent}"
             )
         return found
@@ -138,12 +178,17 @@ class Method(abc.ABC):
     def resource_stage(self, make: Callable[[], dict[str, Any]]) -> Stage:
         """Stores `resources`. They are made at once, so that a fault in their inputs shows now."""
         make, name = functools.cache(make), RESOURCES.parent.name
-        if not stages.is_finished(self.run.workdir, name):
+        if not stages.is_finished(self.store.workdir, name):
             self.resources = make()
 
         def store(_: Path) -> dict[str, int]:
             self.resources = make()
-            hosts.on_leader(lambda: files.write_sealed(self.run.workdir / RESOURCES, make()))
+            hosts.on_leader(
+                lambda: files.write_with_checksum(self.store.workdir / RESOURCES, make())
+            )
             return {key: len(values) for key, values in self.resources.items()}
 
-        return Stage(name, store, ignores=("seed", "training", *AFTER_TRAINING))
+        ignored = "seed", "training", *AFTER_TRAINING
+        return Stage(
+            name, store, ignores=ignored, outputs=(RESOURCES,), verify=lambda: self.resources
+        )

@@ -9,23 +9,34 @@ import numpy as np
 from etils.epath import Path
 from jaxtyping import Int, PyTree
 
-from coins_jax import annotation, costs, rule_quality, rules
-from coins_jax.annotation import ANNOTATOR
-from coins_jax.completion import run_recursion
 from coins_jax.core.errors import UserError
-from coins_jax.core.stages import Stage
-from coins_jax.core.statistics import Section
-from coins_jax.core.trainer import Trainer
+from coins_jax.core.reporting.statistics import Section
+from coins_jax.core.training.trainer import Trainer
+from coins_jax.core.workflow.stages import Stage
 from coins_jax.data.records import Story
 from coins_jax.data.silver import RuleSets
 from coins_jax.data.splits import Corpus
-from coins_jax.gpt2 import GPT2
+from coins_jax.decoding import rules
+from coins_jax.decoding.completion import run_recursion
+from coins_jax.decoding.rules import RuleWriter
+from coins_jax.evaluation import rule_quality
+from coins_jax.evaluation.likelihood import likelihoods
+from coins_jax.inputs.sequences import StepRules
 from coins_jax.layouts import PAD, Ablation, SentenceInput, Tokens, shows_rules
-from coins_jax.likelihood import likelihoods
-from coins_jax.methods.base import Completion, Likelihoods, Method, Outputs, Step, to_completion
+from coins_jax.methods import annotation, costs
+from coins_jax.methods.annotation import ANNOTATOR
+from coins_jax.methods.base import (
+    Completion,
+    Likelihoods,
+    Method,
+    Outputs,
+    Start,
+    Step,
+    to_completion,
+)
+from coins_jax.methods.silver_rules import SilverRules
+from coins_jax.models.backbone import Backbone
 from coins_jax.recursion import Stepper
-from coins_jax.run import Start
-from coins_jax.sequences import StepRules
 from coins_jax.settings import AFTER_TRAINING
 from coins_jax.training import Item
 
@@ -40,64 +51,92 @@ class Coins(Method):
     stepper: ClassVar[type[Stepper]] = Stepper
 
     @functools.cached_property
-    def models(self) -> tuple[GPT2, GPT2]:
+    def models(self) -> tuple[Backbone, Backbone]:
         """The rule model and the sentence model, ready to decode."""
-        return self.run.decoder(self.stage, "rule"), self.run.decoder(self.stage, self.writer)
+        rule_model = self.backbones.decoder(self.stage, "rule")
+        return rule_model, self.backbones.decoder(self.stage, self.writer, beside=rule_model)
+
+    @property
+    def rule_writer(self) -> RuleWriter:
+        beam = self.settings.limits.for_rules
+        return RuleWriter(self.sequencer, self.models[0], beam, self.batch_size)
+
+    @property
+    def silver(self) -> SilverRules:
+        return SilverRules(self.store.workdir, self.settings.rules, self.sequencer)
+
+    def load(self) -> None:
+        _ = self.models
 
     def training_stages(self, corpus: Corpus, start: Start) -> list[Stage]:
         train = functools.partial(self._train_jointly, corpus, start)
-        tokens = costs.joint(self.run.settings, corpus.train)
+        tokens = costs.joint(self.settings, corpus.train)
         joint = Stage(
             self.stage,
             train,
             tokens,
-            rehearsal=lambda: self._rehearse(corpus),
+            dry_trainer=lambda: self._dry_trainer(corpus),
             ignores=AFTER_TRAINING,
         )
-        return [*annotation.silver_stages(self.run, corpus, start), joint]
+        return [*self._silver_stages(corpus, start), joint]
+
+    def _silver_stages(self, corpus: Corpus, start: Start) -> list[Stage]:
+        if path := self.settings.data.rules:
+            ready = self.silver.read(corpus, path, may_be_empty=False)
+            return [self.silver.stage(corpus, lambda _: ready)]
+        remedy = ", or give data.rules or init_from"
+        return [
+            self.annotator.stage(corpus, start.pretrained, start.annotator, remedy),
+            self.silver.stage(
+                corpus,
+                functools.partial(self.annotator.annotate, corpus.stories),
+                tokens=costs.silver(self.settings, corpus.stories),
+                ignores=annotation.IGNORED,
+            ),
+        ]
 
     def _trainer(self, corpus: Corpus, silver: Callable[[Story], RuleSets]) -> Trainer:
-        run, settings = self.run, self.run.settings
+        settings = self.settings
 
         def item(story: Story) -> Item:
-            steps = rules.by_step(run.sequencer, story, silver(story))
-            return run.sequencer.joint_examples(story, steps, settings.sentence_input)
+            steps = rules.by_step(self.sequencer, story, silver(story))
+            return self.sequencer.joint_examples(story, steps, settings.sentence_input)
 
         train, dev = list(map(item, corpus.train)), list(map(item, corpus.dev))
-        return run.trainer(train, dev, settings.training, settings.seed, self.loss)
+        return self.backbones.trainer(train, dev, settings.training, settings.seed, self.loss)
 
-    def _rehearse(self, corpus: Corpus) -> Trainer:
+    def _dry_trainer(self, corpus: Corpus) -> Trainer:
         """With every rule set as long as it may be."""
-        longest = [" ".join("a" * self.run.settings.limits.rules)]
+        longest = [" ".join("a" * self.settings.limits.rules)]
         return self._trainer(
-            corpus, lambda story: dict.fromkeys(rules.needed(self.run.sequencer, story), longest)
+            corpus, lambda story: dict.fromkeys(rules.needed(self.sequencer, story), longest)
         )
 
     def _train_jointly(self, corpus: Corpus, start: Start, folder: Path) -> dict[str, Any]:
-        run, settings, silver = self.run, self.run.settings, annotation.stored_rules(self.run)
+        silver = self.silver.stored()
 
         def initial(name: str) -> PyTree:
             if start.earlier:
-                return start.earlier.params(self.stage, name)
-            if name == "rule" and settings.warm_start and annotation.has_annotator(run):
-                return run.params(ANNOTATOR, ANNOTATOR)
+                return start.earlier.trained(name)
+            if name == "rule" and self.settings.warm_start and self.annotator.is_trained:
+                return self.annotator.trained()
             return start.pretrained()
 
         trainer = self._trainer(corpus, lambda story: silver[story.key])
         return trainer.train(lambda: {name: initial(name) for name in self.model_names}, folder)
 
     def make_stepper(self, shown: SentenceInput | None = None) -> Stepper:
-        settings = self.run.settings
+        settings = self.settings
         return self.stepper(
-            self.run.vocabulary.marks, settings.limits, shown or settings.sentence_input
+            self.vocabulary.marks, settings.limits, shown or settings.sentence_input
         )
 
-    def step(self, slot: int, sets: Int[np.ndarray, "2 limit"], sentence: Tokens) -> Step:
-        effect, cause = map(self.run.vocabulary.decode_rules, sets)
+    def step(self, slot: int, sets: Int[Any, "2 limit"], sentence: Tokens) -> Step:
+        effect, cause = map(self.vocabulary.decode_rules, sets)
         return Step(
             effect=effect,
             cause=cause,
-            sentence=self.run.vocabulary.decode(sentence),
+            sentence=self.vocabulary.decode(sentence),
             position=slot + 1,
             truncated=bool(sentence[-1] != PAD),
         )
@@ -112,7 +151,7 @@ class Coins(Method):
     ) -> list[Completion]:
         written = run_recursion(
             *self.models,
-            self.run.sequencer,
+            self.sequencer,
             stories,
             rows=rows,
             forced=forced or [story.steered for story in stories],
@@ -131,7 +170,7 @@ class Coins(Method):
     def check(self, story: Story) -> None:
         """Rules that a user gave reach the sentence model whole, or are refused."""
         super().check(story)
-        sequencer, limit = self.run.sequencer, self.run.settings.limits.rules
+        sequencer, limit = self.sequencer, self.settings.limits.rules
         for slot, relation, texts in story.steering:
             where = f"{story.where}: the {relation} rules for position {slot + 1}"
             if slot not in story.missing:
@@ -142,19 +181,19 @@ class Coins(Method):
             if texts and not has_subject:
                 side = "before" if relation == "effect" else "after"
                 raise UserError(f"{where} need a sentence {side} the gap; leave them out")
-            if (length := len(self.run.vocabulary.join_rules(texts))) > limit:
+            if (length := len(self.vocabulary.join_rules(texts))) > limit:
                 raise UserError(f"{where} take {length} tokens of at most {limit}; shorten them")
 
     def evidence(
         self, stories: Sequence[Story], completions: Sequence[Completion], folder: Path
     ) -> dict[str, Outputs]:
-        run, wanted, params = self.run, self.run.settings.analyses, self.params(self.writer)
-        usual = run.settings.sentence_input
+        wanted, params = self.settings.analyses, self.params(self.writer)
+        usual = self.settings.sentence_input
 
         def gold(given: GivenRules, shown: SentenceInput = usual) -> Likelihoods:
             pairs = zip(stories, given, strict=True)
-            examples = [run.sequencer.joint_examples(*pair, shown)[self.writer] for pair in pairs]
-            return likelihoods(run, params, examples)
+            examples = [self.sequencer.joint_examples(*pair, shown)[self.writer] for pair in pairs]
+            return likelihoods(self.backbones.config, self.store.hardware, params, examples)
 
         def written(name: str, given: GivenRules, shown: SentenceInput = usual) -> list[Completion]:
             def work(batch: Sequence[int], rows: int) -> list[Completion]:
@@ -162,7 +201,7 @@ class Coins(Method):
                 return self.complete([stories[at] for at in batch], rows, forced, shown)
 
             places = range(len(stories))
-            return run.decode(work, places, lambda at: self.size(stories[at]), folder, name)
+            return self.in_batches(work, places, lambda at: self.size(stories[at]), folder, name)
 
         own = self._rules_from_gold_prefixes(stories, completions, folder)
         perplexities = {"ppl": gold(own)}
@@ -184,34 +223,34 @@ class Coins(Method):
         return found
 
     def analyses(self, corpus: Corpus) -> Callable[[Path], dict[str, Section]]:
-        run = self.run
-        if run.settings.analyses.other_rules:
+        if self.settings.analyses.other_rules:
             _from_other_stories(corpus.test, [[()]] * len(corpus.test))
-        if not run.settings.analyses.rule_quality:
+        if not self.settings.analyses.rule_quality:
             return super().analyses(corpus)
         gold = rule_quality.references(corpus.annotator_dev)
 
         def score(folder: Path) -> dict[str, Section]:
-            models = {"rule_model": self.models[0]}
-            if annotation.has_annotator(run):
-                models[ANNOTATOR] = run.decoder(ANNOTATOR, ANNOTATOR)
-            return {n: rule_quality.section(run, m, gold, folder, n) for n, m in models.items()}
+            writers = {"rule_model": self.rule_writer}
+            if self.annotator.is_trained:
+                annotator = self.annotator.writer(beside=self.models[0])
+                writers[ANNOTATOR] = annotator._replace(beam=self.rule_writer.beam)
+            return {n: rule_quality.section(w, gold, folder, n) for n, w in writers.items()}
 
         return score
 
     def _silver_rules(self, stories: Sequence[Story], folder: Path) -> GivenRules | None:
-        run, silver = self.run, annotation.stored_rules(self.run)
-        if lacking := [story for story in stories if annotation.lacking(run, story, silver)]:
-            if not annotation.has_annotator(run):
+        silver = self.silver.stored()
+        if lacking := [story for story in stories if self.silver.lacking(story, silver)]:
+            if not self.annotator.is_trained:
                 return None
-            silver |= annotation.annotate(run, lacking, folder)
-        return [rules.by_step(run.sequencer, story, silver[story.key]) for story in stories]
+            silver |= self.annotator.annotate(lacking, folder, beside=self.models[0])
+        return [rules.by_step(self.sequencer, story, silver[story.key]) for story in stories]
 
     def _rules_from_gold_prefixes(
         self, stories: Sequence[Story], completions: Sequence[Completion], folder: Path
     ) -> list[list[StepRules]]:
         """What the rule model writes at each step if the steps before wrote the gold sentences."""
-        sequencer = self.run.sequencer
+        sequencer = self.sequencer
         # A first step has no step before it, so its rules are those of the completion.
         later = [list(sequencer.steps(story))[1:] for story in stories]
         prompts = [
@@ -220,8 +259,7 @@ class Coins(Method):
             for view in views
             for request in rules.requests(view)
         ]
-        beam = self.run.settings.limits.for_rules
-        written = iter(rules.write_rules(self.run, self.models[0], prompts, beam, folder, "ppl"))
+        written = iter(self.rule_writer.write(prompts, folder, "ppl"))
         return [
             [
                 (completion["steps"][0]["effect"], completion["steps"][0]["cause"]),

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
+from coins_jax.core.nn.work import TRAINING_COST
 from coins_jax.data.records import Annotation, Story
 from coins_jax.settings import Settings
 
 # Usual lengths in ROCStories.
 STORY, SENTENCE = 55, 12
-# A backward pass costs two forward ones.
-TRAINING = 3
 
 
 def _gaps(stories: Sequence[Story]) -> int:
@@ -26,7 +25,12 @@ def _rule_search(settings: Settings, beam: int) -> float:
 
 
 def annotator(settings: Settings, annotations: Sequence[Annotation]) -> float:
-    return TRAINING * settings.annotator.epochs * len(annotations) * (STORY + settings.limits.rules)
+    return (
+        TRAINING_COST
+        * settings.annotator.epochs
+        * len(annotations)
+        * (STORY + settings.limits.rules)
+    )
 
 
 def silver(settings: Settings, stories: Sequence[Story]) -> float:
@@ -36,15 +40,15 @@ def silver(settings: Settings, stories: Sequence[Story]) -> float:
 
 def joint(settings: Settings, stories: Sequence[Story]) -> float:
     per_model = STORY + SENTENCE + _rule_tokens(settings)
-    return TRAINING * settings.training.epochs * _gaps(stories) * 2 * per_model
+    return TRAINING_COST * settings.training.epochs * _gaps(stories) * 2 * per_model
 
 
 def plain_training(settings: Settings, stories: Sequence[Story]) -> float:
-    return TRAINING * settings.training.epochs * len(stories) * STORY
+    return TRAINING_COST * settings.training.epochs * len(stories) * STORY
 
 
 def knowledge(settings: Settings, sentences: Sequence[str]) -> float:
-    return TRAINING * settings.knowledge.epochs * len(sentences) * SENTENCE
+    return TRAINING_COST * settings.knowledge.epochs * len(sentences) * SENTENCE
 
 
 def generation(settings: Settings, stories: Sequence[Story], *, rules: bool) -> float:

@@ -1,4 +1,4 @@
-"""The plain GPT-2 baseline."""
+"""The plain GPT-2 baseline: the backbone alone, whichever it is."""
 
 import functools
 from collections.abc import Sequence
@@ -7,27 +7,29 @@ import numpy as np
 from jaxtyping import Int, PyTree
 
 from coins_jax import layouts
-from coins_jax.core.batching import bucket
-from coins_jax.core.trainer import Trainer
+from coins_jax.core.training.batching import bucket
+from coins_jax.core.training.trainer import Trainer
 from coins_jax.data.records import Story
 from coins_jax.data.splits import Corpus
-from coins_jax.gpt2 import GPT2
+from coins_jax.evaluation.likelihood import likelihoods
 from coins_jax.layouts import Tokens
-from coins_jax.likelihood import likelihoods
-from coins_jax.methods.base import Likelihoods
+from coins_jax.methods.base import Likelihoods, Start
 from coins_jax.methods.one_pass import OnePass
+from coins_jax.models.backbone import Backbone
 from coins_jax.packing import Pair
 from coins_jax.recursion import write
-from coins_jax.run import Start
 
 
 class PlainGPT2(OnePass):
     @functools.cached_property
-    def model(self) -> GPT2:
-        return self.run.decoder(self.stage, self.writer)
+    def model(self) -> Backbone:
+        return self.backbones.decoder(self.stage, self.writer)
+
+    def load(self) -> None:
+        _ = self.model
 
     def pair(self, story: Story) -> Pair:
-        sequencer = self.run.sequencer
+        sequencer = self.sequencer
         view = sequencer.view(story, story.missing)
         return sequencer.pair(sequencer.context(view), view.slots[view.missing].reshape(-1))
 
@@ -43,15 +45,15 @@ class PlainGPT2(OnePass):
             [{self.writer: [[self.pair(story)]]} for story in split]
             for split in (corpus.train, corpus.dev)
         )
-        settings = self.run.settings
-        return self.run.trainer(train, dev, settings.training, settings.seed, self.loss)
+        settings = self.settings
+        return self.backbones.trainer(train, dev, settings.training, settings.seed, self.loss)
 
     def write(self, stories: Sequence[Story], rows: int, limit: int) -> Sequence[Tokens]:
-        limits = self.run.settings.limits
+        limits = self.settings.limits
         written = write(
             self.model,
             self.prompts(stories, rows),
-            self.run.vocabulary.marks,
+            self.vocabulary.marks,
             limit=limit,
             beam=limits.beam,
             rules=False,
@@ -61,4 +63,6 @@ class PlainGPT2(OnePass):
 
     def likelihoods(self, stories: Sequence[Story]) -> Likelihoods:
         examples = [[[self.pair(story)]] for story in stories]
-        return likelihoods(self.run, self.params(self.writer), examples)
+        return likelihoods(
+            self.backbones.config, self.store.hardware, self.params(self.writer), examples
+        )

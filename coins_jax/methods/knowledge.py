@@ -1,4 +1,4 @@
-"""The baselines that train GPT-2 on commonsense knowledge before they train it on stories."""
+"""The baselines that train the backbone on commonsense knowledge before stories."""
 
 import abc
 import functools
@@ -11,18 +11,17 @@ import numpy as np
 from etils.epath import Path
 from jaxtyping import PyTree
 
-from coins_jax import annotation, costs
-from coins_jax.annotation import ANNOTATOR
-from coins_jax.core import stages
-from coins_jax.core.batching import draw
 from coins_jax.core.errors import UserError
-from coins_jax.core.stages import Stage
-from coins_jax.core.trainer import Trainer
+from coins_jax.core.training.batching import draw
+from coins_jax.core.training.trainer import Trainer
+from coins_jax.core.workflow import stages
+from coins_jax.core.workflow.stages import Stage
 from coins_jax.data.conceptnet import read_conceptnet
 from coins_jax.data.knowledge import read_atomic, read_omcs
 from coins_jax.data.splits import Corpus
+from coins_jax.methods import costs
+from coins_jax.methods.base import Start
 from coins_jax.methods.gpt2 import PlainGPT2
-from coins_jax.run import Start
 from coins_jax.settings import LAST_STAGE
 
 logger = logging.getLogger(__name__)
@@ -37,10 +36,12 @@ class GlucoseGPT2(PlainGPT2):
     annotates = True
 
     def earlier_stages(self, corpus: Corpus, start: Start) -> list[Stage]:
-        return [] if start.earlier else [annotation.annotator_stage(self.run, corpus, start)]
+        if start.earlier:
+            return []
+        return [self.annotator.stage(corpus, start.pretrained, start.annotator)]
 
     def initial(self, start: Start) -> PyTree:
-        return self.run.params(ANNOTATOR, ANNOTATOR)
+        return self.annotator.trained()
 
 
 class _OnSentences(PlainGPT2):
@@ -51,7 +52,7 @@ class _OnSentences(PlainGPT2):
 
     @functools.cached_property
     def _split(self) -> tuple[list[str], list[str]]:
-        settings, vocabulary = self.run.settings, self.run.vocabulary
+        settings, vocabulary = self.settings, self.vocabulary
         texts, seed = list(dict.fromkeys(self.sentences())), settings.data.split_seed
         if len(texts) < 2:
             raise UserError(
@@ -63,19 +64,20 @@ class _OnSentences(PlainGPT2):
             texts = draw(texts, texts, most + held_out, seed)
         dev = set(draw(texts, texts, min(max(1, held_out), len(texts) - 1), seed))
         for text in texts:
-            if len(vocabulary.encode(text)) >= self.run.config.window:
+            if len(vocabulary.encode(text)) >= self.backbones.config.window:
                 raise UserError(f"{text[:60]!r}... is longer than the model's window; shorten it")
         return [text for text in texts if text not in dev], sorted(dev)
 
     def _trainer(self) -> Trainer:
-        run = self.run
-        # GPT-2 has learnt that a text follows its end token.
-        prompt = np.array([run.vocabulary.marks.end])
+        # The backbone has learnt that a text follows its end token.
+        prompt = np.array([self.vocabulary.marks.end])
         train, dev = (
-            [{KNOWLEDGE: [[run.sequencer.pair(prompt, run.vocabulary.encode(t))]]} for t in texts]
+            [{KNOWLEDGE: [[self.sequencer.pair(prompt, self.vocabulary.encode(t))]]} for t in texts]
             for texts in self._split
         )
-        return run.trainer(train, dev, run.settings.knowledge, run.settings.upstream_seed)
+        return self.backbones.trainer(
+            train, dev, self.settings.knowledge, self.settings.upstream_seed
+        )
 
     def earlier_stages(self, corpus: Corpus, start: Start) -> list[Stage]:
         if start.earlier:
@@ -85,12 +87,12 @@ class _OnSentences(PlainGPT2):
             summary = self._trainer().train(lambda: {KNOWLEDGE: start.pretrained()}, folder)
             return summary | {"sentences": len(self._split[0])}
 
-        is_done = stages.is_finished(self.run.workdir, KNOWLEDGE)
-        tokens = 0 if is_done else costs.knowledge(self.run.settings, self._split[0])
-        return [Stage(KNOWLEDGE, train, tokens, rehearsal=self._trainer, ignores=LAST_STAGE)]
+        is_done = stages.is_finished(self.store.workdir, KNOWLEDGE)
+        tokens = 0 if is_done else costs.knowledge(self.settings, self._split[0])
+        return [Stage(KNOWLEDGE, train, tokens, dry_trainer=self._trainer, ignores=LAST_STAGE)]
 
     def initial(self, start: Start) -> PyTree:
-        return self.run.params(KNOWLEDGE, KNOWLEDGE)
+        return self.backbones.trained(KNOWLEDGE, KNOWLEDGE)
 
 
 class KnowledgeEnhanced(_OnSentences):
@@ -107,7 +109,7 @@ class GPT2OMCS(_OnSentences):
     inputs = "omcs", "conceptnet"
 
     def sentences(self) -> Iterable[str]:
-        data = self.run.settings.data
+        data = self.settings.data
         if data.omcs or not data.conceptnet:
             return read_omcs(self.required("omcs"))
         logger.info("data.omcs is not set: taking the sentences behind ConceptNet's triples.")

@@ -7,15 +7,22 @@ from typing import Any
 from etils.epath import Path
 from jaxtyping import PyTree
 
-from coins_jax import costs
-from coins_jax.core.sentences import split_into
-from coins_jax.core.stages import Stage
-from coins_jax.core.trainer import Trainer
+from coins_jax.core.text.sentences import split_into
+from coins_jax.core.training.trainer import Trainer
+from coins_jax.core.workflow.stages import Stage
 from coins_jax.data.records import Story
 from coins_jax.data.splits import Corpus
 from coins_jax.layouts import PAD, Tokens
-from coins_jax.methods.base import Completion, Likelihoods, Method, Outputs, Step, to_completion
-from coins_jax.run import Start
+from coins_jax.methods import costs
+from coins_jax.methods.base import (
+    Completion,
+    Likelihoods,
+    Method,
+    Outputs,
+    Start,
+    Step,
+    to_completion,
+)
 from coins_jax.settings import AFTER_TRAINING
 
 
@@ -41,23 +48,23 @@ class OnePass(Method):
     def likelihoods(self, stories: Sequence[Story]) -> Likelihoods: ...
 
     def decode(self, tokens: Tokens) -> str:
-        return self.run.vocabulary.decode(tokens)
+        return self.vocabulary.decode(tokens)
 
     def training_stages(self, corpus: Corpus, start: Start) -> list[Stage]:
         def initial() -> dict[str, PyTree]:
             if start.earlier:
-                return {self.writer: type(self)(start.earlier).params(self.writer)}
+                return {self.writer: start.earlier.trained(self.writer)}
             return {self.writer: self.initial(start)}
 
         def train(folder: Path) -> dict[str, Any]:
             return self.trainer(corpus).train(initial, folder)
 
-        tokens = costs.plain_training(self.run.settings, corpus.train)
+        tokens = costs.plain_training(self.settings, corpus.train)
         stage = Stage(
             self.stage,
             train,
             tokens,
-            rehearsal=lambda: self.trainer(corpus),
+            dry_trainer=lambda: self.trainer(corpus),
             ignores=AFTER_TRAINING,
         )
         return [*self.earlier_stages(corpus, start), stage]
@@ -69,7 +76,7 @@ class OnePass(Method):
             group = {
                 at: s.without_gold() for at, s in enumerate(stories) if len(s.missing) == count
             }
-            written = self.write([*group.values()], rows, count * self.run.settings.limits.sentence)
+            written = self.write([*group.values()], rows, count * self.settings.limits.sentence)
             for (at, story), tokens in zip(group.items(), written, strict=False):
                 completions[at] = to_completion(story, self._steps(tokens, story.missing))
         return [completions[at] for at in range(len(stories))]

@@ -11,24 +11,28 @@ import optax
 from jaxtyping import PyTree
 
 from coins_jax import layouts, training
-from coins_jax.baselines import lexicon, recurrent
-from coins_jax.baselines.lexicon import Lexicon
-from coins_jax.baselines.recurrent import Context, Objective, RecurrentConfig, Rows, Writer
-from coins_jax.core import layers, mesh, optimizers, stages
-from coins_jax.core.batching import bucket
 from coins_jax.core.errors import UserError
-from coins_jax.core.passes import map_rows
-from coins_jax.core.stages import Stage
-from coins_jax.core.trainer import Trainer
-from coins_jax.core.word_vectors import read_word_vectors
-from coins_jax.core.work import Work
+from coins_jax.core.io.word_vectors import read_word_vectors
+from coins_jax.core.nn import kernels, parameters
+from coins_jax.core.nn.work import Work
+from coins_jax.core.parallel import mesh
+from coins_jax.core.parallel.microbatches import map_rows
+from coins_jax.core.training import optimizers
+from coins_jax.core.training.batching import bucket
+from coins_jax.core.training.trainer import Trainer
+from coins_jax.core.workflow import stages
+from coins_jax.core.workflow.stages import Stage
 from coins_jax.data.conceptnet import read_conceptnet
 from coins_jax.data.records import Story
 from coins_jax.data.splits import Corpus
+from coins_jax.decoding.baselines import write_ending
+from coins_jax.inputs import lexicon
+from coins_jax.inputs.lexicon import Lexicon
 from coins_jax.layouts import PAD, Tokens
-from coins_jax.methods.base import Likelihoods
+from coins_jax.methods.base import Likelihoods, Start
 from coins_jax.methods.one_pass import OnePass
-from coins_jax.run import Start
+from coins_jax.models import recurrent
+from coins_jax.models.recurrent import Context, Objective, RecurrentConfig, Rows, Writer
 
 # Every story of a batch is padded to the longest of the data.
 MOST_WORDS = 1000
@@ -37,7 +41,7 @@ CPU_ROWS = 64
 
 
 class _Recurrent(OnePass):
-    is_gpt2 = False
+    is_backbone = has_backbone = False
     network: ClassVar[type[recurrent.Seq2Seq | recurrent.IEGA]]
 
     @abc.abstractmethod
@@ -53,21 +57,21 @@ class _Recurrent(OnePass):
 
     @property
     def config(self) -> RecurrentConfig:
-        sizes, run = self.run.settings.recurrent, self.run
+        sizes, config = self.settings.recurrent, self.backbones.config
         return RecurrentConfig(
             len(self.lexicon.words),
             self.lexicon.entries,
-            *(sizes.embedding, sizes.width, sizes.layers, run.config.dropout, run.config.dtype),
+            *(sizes.embedding, sizes.width, sizes.layers, config.dropout, config.dtype),
         )
 
     @functools.cached_property
     def _model(self) -> Writer:
         params = self.params(self.writer, mesh.mesh_of(jax.local_devices()))
-        return layers.bind(self.network, self.config, params)
+        return parameters.bind(self.network, self.config, params)
 
     @functools.cached_property
     def _word_vectors(self) -> dict[str, np.ndarray]:
-        path, width = self.run.settings.data.word_vectors, self.run.settings.recurrent.embedding
+        path, width = self.settings.data.word_vectors, self.settings.recurrent.embedding
         if not path:
             return {}
         names, vectors = read_word_vectors(path)
@@ -78,15 +82,18 @@ class _Recurrent(OnePass):
             )
         return dict(zip(names, vectors, strict=True))
 
+    def load(self) -> None:
+        _ = self._model
+
     def shapes(self) -> PyTree:
-        return layers.shapes(self.network, self.config)
+        return parameters.shapes(self.network, self.config)
 
     def weights(self) -> int:
-        sizes = self.run.settings.recurrent
+        sizes = self.settings.recurrent
         return sizes.width * (sizes.words + 8 * sizes.layers * sizes.width)
 
     def check(self, story: Story) -> None:
-        method, last = self.run.settings.method, len(story.sentences) - 1
+        method, last = self.settings.method, len(story.sentences) - 1
         if story.missing != (last,) or not last:
             raise UserError(
                 f"{story.where}: method={method} writes one last sentence and no other gap; "
@@ -101,20 +108,20 @@ class _Recurrent(OnePass):
     def earlier_stages(self, corpus: Corpus, start: Start) -> list[Stage]:
         def build() -> dict[str, Any]:
             if start.earlier:
-                return type(self)(start.earlier).resources
+                return start.earlier.resources
             reads_graph = "conceptnet" in self.inputs
             triples = read_conceptnet(self.required("conceptnet")) if reads_graph else None
             texts = (text for story in corpus.train for text in story.sentences)
-            return lexicon.build(texts, self.run.settings.recurrent.words, triples)
+            return lexicon.build(texts, self.settings.recurrent.words, triples)
 
-        if start.earlier and start.earlier.settings.recurrent != self.run.settings.recurrent:
+        if start.earlier and start.earlier.settings.recurrent != self.settings.recurrent:
             raise UserError("init_from has other sizes under recurrent.*; set the same here")
-        if not stages.is_finished(self.run.workdir, self.stage):
+        if not stages.is_finished(self.store.workdir, self.stage):
             _ = self._word_vectors  # A fault shows before a workdir is tied to the file.
         return [self.resource_stage(build)]
 
     def initial(self, start: Start) -> PyTree:
-        params = layers.random_params(self.network, self.config, self.run.settings.seed)
+        params = parameters.initialise(self.network, self.config, self.settings.seed)
         table, known = np.array(params["token_table"]), self._word_vectors
         for at, word in enumerate(self.lexicon.words):
             table[at] = known.get(word, known.get(word.lower(), table[at]))
@@ -138,7 +145,7 @@ class _Recurrent(OnePass):
         return np.max(sizes, axis=0).tolist()
 
     def trainer(self, corpus: Corpus) -> Trainer:
-        settings = self.run.settings
+        settings = self.settings
         train, dev = (list(map(self._encoded, split)) for split in (corpus.train, corpus.dev))
         shape = self._shape(train)
         task = training.story_task(
@@ -153,15 +160,15 @@ class _Recurrent(OnePass):
             dtype=self.config.dtype,
             cpu_rows=CPU_ROWS,
         )
-        return Trainer(task, {self.writer: self.shapes()}, self.run.hardware)
+        return self.store.trainer(task, {self.writer: self.shapes()})
 
     def write(self, stories: Sequence[Story], rows: int, limit: int) -> Sequence[Tokens]:
         encoded = list(map(self._encoded, stories))
         parts, words, _ = self._shape(encoded)
         encoded += [[np.zeros(0, np.int32)] * 2] * (rows - len(stories))
         context = self._rows(encoded, (bucket(parts, 1), bucket(words, 32), 1)).context
-        beam, penalty = self.run.settings.limits.beam, self.run.settings.limits.repeat_penalty
-        written = recurrent.write(self._model, context, limit=limit, beam=beam, penalty=penalty)
+        beam, penalty = self.settings.limits.beam, self.settings.limits.repeat_penalty
+        written = write_ending(self._model, context, limit=limit, beam=beam, penalty=penalty)
         return [*np.asarray(written)]
 
     def decode(self, tokens: Tokens) -> str:
@@ -172,9 +179,10 @@ class _Recurrent(OnePass):
         rows = self._rows(encoded, self._shape(encoded))
         only_ending = np.zeros_like(rows.weights)
         only_ending[:, -1] = 1
-        nll = jax.jit(functools.partial(Objective(self.network, self.config), keys=None))
+        objective = Objective(self.network, self.config)
+        nll = kernels.jit(functools.partial(objective, keys=None), self.config.dtype)
         params, rows = self.params(self.writer), rows._replace(weights=only_ending)
-        totals = map_rows(nll, params, rows, self.run.hardware, CPU_ROWS)
+        totals = map_rows(nll, params, rows, self.store.hardware, CPU_ROWS)
         return np.stack([totals, (rows.ending != PAD).sum(1) + 1], axis=1)
 
 
@@ -186,7 +194,7 @@ class Seq2Seq(_Recurrent):
         return [" ".join(story.sentences[:-1])]
 
     def optimizer(self, steps: int, steps_per_epoch: int) -> optax.GradientTransformation:
-        return optimizers.adam(self.run.settings.training, steps)
+        return optimizers.adam(self.settings.training, steps)
 
 
 class IEGA(_Recurrent):
@@ -197,4 +205,4 @@ class IEGA(_Recurrent):
         return story.sentences[:-1]
 
     def optimizer(self, steps: int, steps_per_epoch: int) -> optax.GradientTransformation:
-        return optimizers.momentum_sgd(self.run.settings.training, steps_per_epoch)
+        return optimizers.momentum_sgd(self.settings.training, steps_per_epoch)

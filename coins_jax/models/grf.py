@@ -1,7 +1,6 @@
 """GRF (Ji et al., 2020): GPT-2 mixed, through a gate, with scores that flow along a subgraph."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,18 +11,16 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, Key, PyTree
 
-from coins_jax import gpt2, packing
-from coins_jax.baselines.concepts import RELATIONS, Subgraph, on_paths
-from coins_jax.core import layers
-from coins_jax.core.layers import MASKED, Linear, contract
-from coins_jax.core.mesh import on_each_device
-from coins_jax.decoding import generate
-from coins_jax.gpt2 import GPT2, GPT2Config
-from coins_jax.layouts import Markers, Tokens
+from coins_jax import packing
+from coins_jax.core.nn import parameters
+from coins_jax.core.nn.layers import MASKED, Linear, einsum
+from coins_jax.inputs.concepts import RELATIONS, Subgraph, on_paths
+from coins_jax.layouts import Tokens
+from coins_jax.models.backbone import Backbone, BackboneConfig
 from coins_jax.packing import Pair, Shape
 from coins_jax.settings import Grf
 
-# Where the reasoner's parameters lie among GPT-2's.
+# Where the reasoner's parameters lie among the backbone's.
 REASONER = "reasoner"
 LOG_FLOOR = float(np.log(1e-5))
 
@@ -46,37 +43,37 @@ class Reasoning(NamedTuple):
 
 
 class GraphLayer(nnx.Module):
-    def __init__(self, config: GPT2Config, rngs: nnx.Rngs):
+    def __init__(self, config: BackboneConfig, rngs: nnx.Rngs):
         self.own, self.neighbours, self.relation = (_matrix(config, rngs) for _ in range(3))
 
 
-def _matrix(config: GPT2Config, rngs: nnx.Rngs) -> Linear:
+def _matrix(config: BackboneConfig, rngs: nnx.Rngs) -> Linear:
     return Linear(config.width, config.width, config.dtype, rngs, bias=False)
 
 
 class Reasoner(nnx.Module):
-    def __init__(self, config: GPT2Config, rngs: nnx.Rngs):
+    def __init__(self, config: BackboneConfig, rngs: nnx.Rngs):
         self.dtype = config.dtype
         self.relation_table = nnx.Param(0.02 * rngs.normal((RELATIONS, config.width)))
         self.layers = nnx.List([GraphLayer(config, rngs) for _ in range(2)])
         self.head, self.relation, self.tail = (_matrix(config, rngs) for _ in range(3))
         self.gate = Linear(config.width, 1, "float32", rngs)
 
-    def encode(self, model: GPT2, graph: Subgraph) -> Encoded:
+    def encode(self, model: Backbone, graph: Subgraph) -> Encoded:
         rows, nodes = graph.tokens.shape
         real = jnp.asarray(graph.is_triple)[..., None]
         starts = real * jax.nn.one_hot(graph.parents, nodes)
         kinds = real * jax.nn.one_hot(graph.relations, RELATIONS)
         # A triple is a neighbour at both ends: how often each node meets each node and relation.
         linked = starts.sum(2) + starts.sum(2).swapaxes(1, 2)
-        met = kinds.sum(2) + contract("rvpu,rvpk->ruk", self.dtype, starts, kinds)
+        met = kinds.sum(2) + einsum("rvpu,rvpk->ruk", self.dtype, starts, kinds)
         degree = linked.sum(2, keepdims=True).clip(1)
 
-        h = model.token_table[...][graph.tokens].astype(jnp.float32)
+        h = model.token_vectors(jnp.asarray(graph.tokens))
         r = jnp.tile(self.relation_table[...], (rows, 1, 1))
         for layer in self.layers:
-            total = contract("rvu,ruw->rvw", self.dtype, linked, h)
-            total -= contract("rvk,rkw->rvw", self.dtype, met, r)
+            total = einsum("rvu,ruw->rvw", self.dtype, linked, h)
+            total -= einsum("rvk,rkw->rvw", self.dtype, met, r)
             h, r = jax.nn.relu(layer.own(h) + layer.neighbours(total / degree)), layer.relation(r)
         return Encoded(graph, self.head(h), self.relation(r), self.tail(h))
 
@@ -85,7 +82,7 @@ class Reasoner(nnx.Module):
     ) -> Reasoning:
         graph = encoded.graph
         head, relation, tail = (
-            contract("rtw,rnw->rtn", self.dtype, states, part) for part in encoded[1:]
+            einsum("rtw,rnw->rtn", self.dtype, states, part) for part in encoded[1:]
         )
         pick = jax.vmap(lambda values, chosen: values[:, chosen])
         logits = pick(head, graph.parents) + pick(relation, graph.relations) + tail[..., None]
@@ -161,21 +158,21 @@ def pack(examples: Sequence[Example], shape: Shape, vocab_size: int) -> Rows:
 
 
 def split(params: PyTree) -> tuple[PyTree, PyTree]:
-    """GPT-2's parameters and the reasoner's."""
+    """The backbone's parameters and the reasoner's."""
     return {name: part for name, part in params.items() if name != REASONER}, params[REASONER]
 
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    config: GPT2Config
+    config: BackboneConfig
     settings: Grf
 
     def _forward(
         self, params: PyTree, rows: Rows, keys: Key[Array, " rows"] | None
     ) -> tuple[Float[Array, "rows targets"], Float[Array, "rows targets"], Reasoning]:
-        """Each target's log-probability under GPT-2 alone, and under the mixture."""
+        """Each target's log-probability under the backbone alone, and under the mixture."""
         language, own = split(params)
-        model, reasoner = gpt2.bind(self.config, language), layers.bind(Reasoner, self.config, own)
+        model, reasoner = self.config.bind(language), parameters.bind(Reasoner, self.config, own)
         states, labels = packing.target_states(model, rows.text, keys), rows.text.labels
         reasoning = reasoner(states, reasoner.encode(model, rows.graph), self.settings.gamma)
         alone = -optax.softmax_cross_entropy_with_integer_labels(model.logits(states), labels)
@@ -201,34 +198,3 @@ class Objective:
             + self.settings.gate_weight * gate * rows.gate_weights
             + self.settings.triple_weight * triples * rows.triple_weights[:, None]
         ).sum(1)
-
-
-@functools.partial(jax.jit, static_argnames=("marks", "limit", "beam", "gamma", "penalty"))
-def write(
-    models: tuple[GPT2, Reasoner],
-    prompts: Int[Array, "rows length"],
-    graphs: Subgraph,
-    marks: Markers,
-    *,
-    limit: int,
-    beam: int,
-    gamma: float,
-    penalty: float = 0,
-) -> Int[Array, "rows limit"]:
-    """The best continuation of each prompt, without `[END]`."""
-
-    def search(models: tuple[GPT2, Reasoner], inputs: tuple[Array, Subgraph]) -> Array:
-        (model, reasoner), (prompts, graphs) = models, inputs
-        encoded = reasoner.encode(model, graphs)
-
-        def head(rows: Int[Array, " tile"], states: Float[Array, "tile beam width"]) -> Array:
-            part = jax.tree.map(lambda array: array.at[rows].get(mode="clip"), encoded)
-            reasoning = reasoner(states, part, gamma)
-            return log_probabilities(model.logits(states), reasoning, part.graph.tokens)
-
-        found = generate(
-            model, prompts, marks, limit=limit, beam=beam, rules=False, head=head, penalty=penalty
-        )
-        return found.best(marks.end)
-
-    return on_each_device(search, models, (prompts, graphs))

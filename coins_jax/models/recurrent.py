@@ -13,11 +13,9 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Key, PyTree
 
-from coins_jax.baselines.lexicon import END, START, UNKNOWN
-from coins_jax.beam import Repeats, beam_search
-from coins_jax.core import layers
-from coins_jax.core.layers import MASKED, Dropout, Linear, contract
-from coins_jax.core.mesh import on_each_device
+from coins_jax.core.nn import parameters
+from coins_jax.core.nn.layers import MASKED, Dropout, Linear, einsum
+from coins_jax.inputs.lexicon import END, START
 from coins_jax.layouts import PAD
 
 Vectors = Float[Array, "rows width"]
@@ -130,9 +128,12 @@ class Writer(nnx.Module):
     """An encoder for the first sentence, and a decoder that attends to a memory."""
 
     def __init__(self, config: RecurrentConfig, cell: type[GRU | LSTM], rngs: nnx.Rngs):
-        self.config, inner = config, [config.width] * (config.layers - 1)
+        self.config, self.dtype = config, config.dtype
+        inner = [config.width] * (config.layers - 1)
         # About the spread of GloVe's vectors.
-        self.token_table = nnx.Param(0.4 * rngs.normal((config.entries, config.embedding)))
+        self.token_table = nnx.Param(
+            0.4 * rngs.normal((config.entries, config.embedding)), tensor_axis=0
+        )
         self.encoder, self.decoder = (
             nnx.List([cell(config, inputs, rngs) for inputs in (first, *inner)])
             for first in (config.embedding, config.embedding + config.width)
@@ -158,8 +159,8 @@ class Writer(nnx.Module):
         cells, o = _through(self.decoder, state.cells, fed)
 
         def attend(keys: Outputs, values: Outputs) -> Vectors:
-            scores = jnp.where(memory.mask, contract("rw,rlw->rl", "float32", o, keys), MASKED)
-            return contract("rl,rlw->rw", "float32", jax.nn.softmax(scores), values)
+            scores = jnp.where(memory.mask, einsum("rw,rlw->rl", "float32", o, keys), MASKED)
+            return einsum("rl,rlw->rw", "float32", jax.nn.softmax(scores), values)
 
         return State(cells, self.combine(o, *(attend(*part) for part in memory.parts)))
 
@@ -253,7 +254,7 @@ class Objective:
         self, params: PyTree, rows: Rows, keys: Key[Array, " rows"] | None
     ) -> Float[Array, " rows"]:
         model, dropout = (
-            layers.bind(self.network, self.config, params),
+            parameters.bind(self.network, self.config, params),
             Dropout(self.config.dropout, keys),
         )
 
@@ -270,40 +271,3 @@ class Objective:
                 1
             )
         return loss
-
-
-@functools.partial(jax.jit, static_argnames=("limit", "beam", "penalty"))
-def write(
-    model: Writer, context: Context, *, limit: int, beam: int, penalty: float = 0
-) -> Int[Array, "rows limit"]:
-    """The best ending of each story, without the end token."""
-
-    def search(model: Writer, context: Context) -> Array:
-        state, memory, _ = model.read(context)
-
-        def step(rows: Array, _: Array, words: Array, state: State, cache: None) -> PyTree:
-            part = jax.tree.map(lambda array: array.at[rows].get(mode="clip"), memory)
-            state = jax.vmap(functools.partial(model.step, part), 1, 1)(state, words)
-            return jax.nn.log_softmax(model.logits(state.output)), state, cache
-
-        active = context.words[:, 0, 0] != PAD
-        banned = jnp.isin(jnp.arange(model.config.words), jnp.array([UNKNOWN, START]))
-        first = jnp.full(len(active), START)
-        repeats = (
-            Repeats(jnp.reshape(context.words, (len(active), -1)), penalty) if penalty else None
-        )
-        return beam_search(
-            step,
-            None,
-            state,
-            first,
-            active,
-            banned,
-            end=END,
-            width=beam,
-            limit=limit,
-            tile=None,
-            repeats=repeats,
-        ).best(END)
-
-    return on_each_device(search, model, context)

@@ -6,24 +6,25 @@ from typing import Any
 import numpy as np
 from etils.epath import Path
 
-from coins_jax import metrics
-from coins_jax.core.files import hash_texts
-from coins_jax.core.statistics import Section, bootstrap
+from coins_jax.core.io.files import hash_texts
+from coins_jax.core.reporting.statistics import Section, bootstrap
+from coins_jax.core.text.leaks import text_key
 from coins_jax.data.glucose import CONNECTIVE
 from coins_jax.data.records import Story, Task
+from coins_jax.evaluation import metrics
 from coins_jax.methods.base import Completion, Method, Outputs
 
 
 def generate(method: Method, stories: Sequence[Story], folder: Path) -> list[Completion]:
     hidden = [story.without_gold() for story in stories]
-    return method.run.decode(method.complete, hidden, method.size, folder, "generation")
+    return method.in_batches(method.complete, hidden, method.size, folder, "generation")
 
 
 def story_sections(
     method: Method, stories: Sequence[Story], completions: Sequence[Completion], folder: Path
 ) -> dict[str, Section]:
     found = method.evidence(stories, completions, folder)
-    return {name: _section(method.run.settings.task, stories, each) for name, each in found.items()}
+    return {name: _section(method.settings.task, stories, each) for name, each in found.items()}
 
 
 def _section(task: Task, stories: Sequence[Story], outputs: Outputs) -> Section:
@@ -41,7 +42,7 @@ def _habits(completions: Sequence[Completion]) -> dict[str, float]:
     """Words written a story, and the share of sentences that copy a given or an earlier one."""
     words, copies = 0, []
     for completion in completions:
-        keys = [Story("", (sentence,)).key for sentence in completion["story"]]
+        keys = list(map(text_key, completion["story"]))
         slots = [step["position"] - 1 for step in completion["steps"]]
         seen = {key for slot, key in enumerate(keys) if slot not in slots}
         for slot in slots:

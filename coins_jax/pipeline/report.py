@@ -5,10 +5,10 @@ from typing import Any
 
 from etils.epath import Path
 
-from coins_jax.core import files
-from coins_jax.core.report import page
-from coins_jax.core.report.page import Item, Line, Span
-from coins_jax.core.stages import PREDICTIONS, TEST
+from coins_jax.core.io import files
+from coins_jax.core.reporting import page
+from coins_jax.core.reporting.page import Item, Line, Span
+from coins_jax.core.workflow.stages import PREDICTIONS, TEST
 from coins_jax.data.records import RELATIONS
 
 TABLES = {"nsc": ("coins_table4", "coins_table5", "coins_table6"), "seg": ("coins_table9",)}

@@ -3,17 +3,24 @@
 import collections
 import functools
 import itertools
+import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from coins_jax.core import inspection, tables
-from coins_jax.core.datasets import for_split
 from coins_jax.core.errors import UserError
-from coins_jax.core.inspection import Summary, spread, words
-from coins_jax.core.rows import is_json, to_row
+from coins_jax.core.io import inspection, tables
+from coins_jax.core.io.datasets import for_split
+from coins_jax.core.io.inspection import Summary, spread, words
+from coins_jax.core.io.tables import is_json
 from erec_jax.data.pairs import PairStream, pair_files
-from erec_jax.data.questions import has_choices, question_rows, question_to_json, read_questions
-from erec_jax.data.records import Question, Task
+from erec_jax.data.questions import (
+    has_choices,
+    is_story,
+    question_rows,
+    question_to_json,
+    read_questions,
+)
+from erec_jax.data.records import Task, keys_of, without
 
 KINDS = "questions", "pairs", "graph", "vectors"
 # Pairs whose lengths are measured. The rest are only counted.
@@ -27,12 +34,12 @@ def _guess(path: str) -> str:
         return "vectors"
     head = inspection.head(file)
     if is_json(head):
-        record = to_row(head[0], tables.parse_json(head[0]))
+        record = next(tables.json_rows(head))
         if has_choices(record.fields):
             return "questions"
         if _WEIGHTS & record.fields.keys():
             return "graph"
-        head = [head[0]._replace(text="\t".join(record.fields.values()))]
+        head = [head[0]._replace(text="\t".join(map(record.text, record.fields)))]
     elif question_rows(head, head):
         return "questions"
     if tables.mostly(len(_NUMBER.findall(line.text)) > 7 for line in head):
@@ -42,17 +49,27 @@ def _guess(path: str) -> str:
             return "graph"
         head = [line for line in head if line.number > header.line.number]
     # The sides of a pair are phrases, and an edge has two words and numbers.
-    is_edge = (len(re.findall(r"[^\W\d]\w*", _NUMBER.sub("", line.text))) <= 2 for line in head)
+    is_edge = (
+        len(re.findall(r"[^\W\d]\w*", _NUMBER.sub("", line.text.partition("{")[0]))) <= 2
+        for line in head
+    )
     return "graph" if tables.mostly(is_edge) else "pairs"
 
 
-def _questions(test: Sequence[Question] | None, task: Task, path: str) -> Summary:
-    found, keys = list(read_questions(path, task)), {k for q in test or () for k in q.keys}
+def _task(path: str) -> Task:
+    """Questions that have no premise but numbered sentences are stories with endings."""
+    head = inspection.head(pair_files(path)[0])
+    row = next(question_rows(head, head) or iter(()), None)
+    return "sct" if row and has_choices(row.fields) and is_story(row) else "copa"
+
+
+def _questions(test: set[str] | None, task: Task | None, path: str) -> Summary:
+    found = list(read_questions(path, task or _task(path)))
     answers = (str(q.answer + 1) if q.answer is not None else "none" for q in found)
-    overlap = {} if test is None else {"also_in_test": sum(bool(q.keys & keys) for q in found)}
+    overlap = {} if test is None else {"also_in_test": len(found) - len(without(found, test))}
     return {
         "questions": len(found),
-        "distinct": len({frozenset(q.keys) for q in found}),
+        "distinct": len({q.fingerprint for q in found}),
         **overlap,
         "asks_for": collections.Counter(q.asks_for for q in found),
         "answers": dict(sorted(collections.Counter(answers).items())),
@@ -63,9 +80,8 @@ def _questions(test: Sequence[Question] | None, task: Task, path: str) -> Summar
     }
 
 
-def _pairs(test: Sequence[Question] | None, task: Task, path: str) -> Summary:
-    held_out = {pair.key for question in test or () for pair in question.revealing_pairs()}
-    pairs = iter(stream := PairStream(pair_files(path), task, held_out))
+def _pairs(test: set[str] | None, task: Task, path: str) -> Summary:
+    pairs = iter(stream := PairStream(pair_files(path), task, test or ()))
     first = list(itertools.islice(pairs, MEASURED))
     collections.deque(pairs, maxlen=0)
     return {
@@ -98,11 +114,15 @@ def _vectors(path: str) -> Summary:
     return {"vectors": len(found.names), "width": found.vectors.shape[1], "first": found.names[0]}
 
 
-def check(source: str, kind: str | None, test: str | None, task: Task) -> Summary:
-    tested = list(read_questions(for_split(test, "test"), task, answers=False)) if test else None
+def check(source: str, kind: str | None, test: str | None, task: Task | None) -> Summary:
+    keys = None
+    if test:
+        path = for_split(test, "test")
+        task = task or (_task(path) if os.path.isfile(path) else None)
+        keys = keys_of(read_questions(path, task or "copa", answers=False))
     kinds: dict[str, Callable[[str], Summary]] = {
-        "questions": functools.partial(_questions, tested, task),
-        "pairs": functools.partial(_pairs, tested, task),
+        "questions": functools.partial(_questions, keys, task),
+        "pairs": functools.partial(_pairs, keys, task or "copa"),
         "graph": _graph,
         "vectors": _vectors,
     }

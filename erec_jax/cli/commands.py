@@ -9,13 +9,17 @@ from typing import Any
 
 from etils.epath import Path
 
-from coins_jax.core import cli, files, stages
 from coins_jax.core.configs import Dtype
-from coins_jax.core.stages import PREDICTIONS, TEST
-from erec_jax import evaluation, explanations
+from coins_jax.core.io import files
+from coins_jax.core.text.leaks import digests
+from coins_jax.core.workflow import outputs, stages
+from coins_jax.core.workflow.stages import PREDICTIONS, TEST
 from erec_jax.data.questions import read_questions, require_answers
 from erec_jax.graph.vectors import read_vectors
-from erec_jax.run import Run, digests
+from erec_jax.pipeline import evaluation, explanations
+from erec_jax.pipeline.origin import trained_pairs
+from erec_jax.pipeline.prediction import Predictor
+from erec_jax.pipeline.workdir import history
 
 logger = logging.getLogger(__name__)
 
@@ -64,29 +68,36 @@ def show_results(results: Mapping[str, Any], workdir: Path) -> None:
 def predict(
     model: Path, source: str, output: Path | None, dtype: Dtype | None, explain: bool
 ) -> None:
-    run = Run.open(model, dtype=dtype)
+    predictor = Predictor.load(model, dtype)
     found: collections.Counter[bool] = collections.Counter()
-    with cli.destination(output, source) as file:
-        questions = read_questions(source, run.kind.task, answers=False)
-        for prediction in evaluation.predict(run, questions, explain=explain):
+    with outputs.destination(output, source) as file:
+        questions = read_questions(source, predictor.setup.task, answers=False)
+        for prediction in evaluation.predict(predictor, questions, explain=explain):
             file.write(files.to_line(prediction))
             found.update(event["in_graph"] for event in prediction["events"])
-    if run.method.has_events:
+    if predictor.setup.method.has_events:
         evaluation.coverage("questions", found)
 
 
 def neighbours(source: Path, verbs: Sequence[str], count: int) -> dict[str, Any]:
     is_run = source.is_dir()
-    vectors = explanations.require_events(Run.open(source)) if is_run else read_vectors(source)
+    vectors = (
+        explanations.require_events(Predictor.load(source)) if is_run else read_vectors(source)
+    )
     return {verb: explanations.neighbours(vectors, verb, count) for verb in verbs}
 
 
 def evaluate(model: Path, source: str | None, dtype: Dtype | None) -> dict[str, Any]:
-    run = Run.open(model, dtype=dtype)
-    questions = list(read_questions(source or stages.test_set(model), run.kind.task))
+    predictor = Predictor.load(model, dtype)
+    questions = list(read_questions(source or stages.test_set(model), predictor.setup.task))
     require_answers(questions)
-    trained = run.history("trained")
+    trained = history(model, "trained") | trained_pairs(model)
     if seen := sum(not trained.isdisjoint(digests(question.keys)) for question in questions):
-        logger.warning("The model trained on %d of these %d questions.", seen, len(questions))
-    predictions = list(evaluation.predict(run, questions, len(questions)))
-    return evaluation.evaluate(run, questions, predictions) | {"data": {"seen_in_training": seen}}
+        logger.warning(
+            "The model trained on %d of these %d questions, or on their pairs.",
+            seen,
+            len(questions),
+        )
+    predictions = list(evaluation.predict(predictor, questions, len(questions)))
+    results = evaluation.evaluate(questions, predictions, predictor.setup.method.has_events)
+    return results | {"data": {"seen_in_training": seen}}

@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow_datasets as tfds
 from etils.epath import Path
 
-from coins_jax.core import tables
-from coins_jax.core.builders import Example, FromFiles, Text
+from coins_jax.core.io import reading
+from coins_jax.core.io.builders import Example, FromFiles, Text
 from erec_jax.data.pair_files import parse_pairs
 from erec_jax.data.questions import question_to_json, read_questions
 from erec_jax.data.records import Task
@@ -59,5 +59,5 @@ class CausalBank(FromFiles):
     FEATURES = {"cause": Text, "effect": Text}
 
     def read(self, path: str) -> Iterator[Example]:
-        for file in tables.data_files(path):
+        for file in reading.data_files(path):
             yield from ({"cause": a, "effect": b} for a, b in parse_pairs(file, "copa"))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from coins_jax.core.errors import UserError
-from coins_jax.core.words import find_words, lemmas
+from coins_jax.core.text.words import find_words, lemmas
 
 TaggerName = Literal["textblob", "spacy"]
 # For the words of each text: the lemma of each verb, by position.

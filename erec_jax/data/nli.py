@@ -3,12 +3,10 @@
 import collections
 from collections.abc import Collection, Iterable, Iterator
 
-from coins_jax.core import tables
 from coins_jax.core.errors import UserError
-from coins_jax.core.files import hash_texts
-from coins_jax.core.rows import Row, named_rows
-from coins_jax.core.sentences import clean
-from coins_jax.core.tables import Line
+from coins_jax.core.io import reading, tables
+from coins_jax.core.io.files import hash_texts
+from coins_jax.core.io.tables import named_rows
 from erec_jax.data.records import Pair
 
 # In the order in which the Hugging Face hub numbers them.
@@ -24,24 +22,26 @@ def _is_header(names: Collection[str]) -> bool:
     return all(any(name in names for name in spellings) for spellings in _FIELDS)
 
 
-def read_nli(file: tables.Path) -> Iterator[tuple[Pair, int | None]]:
-    head, lines = tables.peek(tables.read_lines(file))
+def read_nli(file: reading.Path) -> Iterator[tuple[Pair, int | None]]:
+    head, lines = reading.peek(reading.read_lines(file))
     header = tables.find_header(head, _is_header)
     is_published = header and header.delimiter == "\t" and "sentence1parse" in header.columns
     rows = (
-        _unquoted(lines, header) if header and is_published else named_rows(head, lines, _is_header)
+        tables.unquoted_rows(lines, header)
+        if header and is_published
+        else named_rows(head, lines, _is_header)
     )
     if rows is None:
         raise UserError(f"{file}: no header; name MNLI's file, or a table of {_COLUMNS}")
     for row in rows:
-        first, second, label = (row.first(*spellings) for spellings in _FIELDS)
+        first, second, label = (row.text(*spellings) for spellings in _FIELDS)
         if label.lower() not in (*_NUMBERS, *_NO_LABEL):
             raise UserError(f"{row.where}: label {label!r}; give one of {', '.join(LABELS)}")
         yield Pair(first, second), _NUMBERS.get(label.lower())
 
 
 def sample_nli(
-    files: Iterable[tables.Path], held_out: Collection[str], count: int, seed: int
+    files: Iterable[reading.Path], held_out: Collection[str], count: int, seed: int
 ) -> tuple[dict[Pair, int], dict[str, int]]:
     """`count` distinct pairs, or all for 0, drawn and ordered by content, and what was left out."""
     labels: dict[Pair, int] = {}
@@ -56,10 +56,3 @@ def sample_nli(
             labels.setdefault(pair, label)
     order = sorted(labels, key=lambda pair: hash_texts([str(seed), *pair]))
     return {pair: labels[pair] for pair in order[: count or None]}, counts
-
-
-def _unquoted(lines: Iterable[Line], header: tables.Header) -> Iterator[Row]:
-    """In the published tables a quotation mark is an ordinary character."""
-    for line in tables.filled(line for line in lines if line.number > header.line.number):
-        cells = map(clean, line.text.split("\t"))
-        yield Row(line.where, dict(zip(header.columns, cells, strict=False)))

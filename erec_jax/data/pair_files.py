@@ -2,19 +2,20 @@
 
 import functools
 import itertools
-import json
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from coins_jax.core import tables
 from coins_jax.core.errors import UserError
-from coins_jax.core.rows import Row, named_rows
-from coins_jax.core.sentences import ends_sentence, split_sentences
-from coins_jax.core.tables import Line, mostly
+from coins_jax.core.io import prose, reading, tables
+from coins_jax.core.io.reading import Line
+from coins_jax.core.io.tables import Row, mostly, named_rows
+from coins_jax.core.text.sentences import ends_sentence
 from erec_jax.data.questions import has_choices, parse_questions, require_answers
 from erec_jax.data.records import Pair, Task
 
+_CAUSE, _EFFECT = ("cause", "reason", "antecedent"), ("effect", "result", "consequence", "outcome")
+_TEXT = ("text", "story")
 _CAUSE_SET = re.compile(r'[^,\t"]+,\s*\[')
 _TRIPLE = re.compile(r"(/r/)?(?P<relation>[A-Z][A-Za-z]+)\t[^\t]+\t[^\t]+(\t[\d.]+)?\s*$")
 _ASSERTION = re.compile(r"/a/\[")
@@ -33,12 +34,12 @@ _MODES = {
 }
 
 
-def parse_pairs(path: tables.Path, task: Task) -> Iterator[Pair]:
+def parse_pairs(path: reading.Path, task: Task) -> Iterator[Pair]:
     """The pairs of one file, as they are written there, each with its cause first."""
-    head, lines = tables.peek(tables.read_lines(path))
+    head, lines = prose.open_text(reading.read_lines(path))
     if not head:
         return iter(())
-    read_as = functools.partial(tables.read_as, head[0])
+    read_as = functools.partial(reading.read_as, head[0])
     if rows := named_rows(head, lines, _is_header):
         return _from_rows(rows, task)
     if _ASSERTION.match(head[0].text):
@@ -60,19 +61,20 @@ def parse_pairs(path: tables.Path, task: Task) -> Iterator[Pair]:
         has_sentences = mostly(len(row) > 1 and ends_sentence(row[0]) for row in cells)
         if task == "sct" and has_sentences:
             read_as(f"rows of sentences between {delimiter!r}, each paired with the next")
-            return _consecutive(row for _, row in tables.read_rows(lines, delimiter))
-        is_prose = delimiter != "\t" and mostly(ends_sentence(line.text) for line in head)
+            return _consecutive(row for _, row in tables.read_cells(lines, delimiter))
+        is_prose = delimiter != "\t" and mostly(
+            ends_sentence(prose.bare(line.text)) for line in head
+        )
         has_two = mostly(len(row) == 2 and not row[0].strip().isdecimal() for row in cells)
         if has_two and (has_sentences or not is_prose):
-            if has_sentences and not any(map(ends_sentence, cells[0])):
+            if _is_unknown_header(cells):
                 raise UserError(
                     f"{head[0].where}: unknown header; name the columns cause and effect"
                 )
             read_as(f"a cause and its effect between {delimiter!r}, with no header")
             return _from_two_columns(lines, delimiter)
     if task == "sct" and not mostly("\t" in line.text.strip() for line in head):
-        read_as("running text, each sentence paired with the next")
-        return _consecutive([text] for text in _paragraphs(head, lines))
+        return _consecutive(passage.parts for passage in prose.passages(lines, running=True))
     raise UserError(
         f"{head[0].where}: not a layout of pairs; name two columns cause and effect (running text "
         "needs task=sct, and CausalBank its folder because_mode or therefore_mode)"
@@ -80,19 +82,30 @@ def parse_pairs(path: tables.Path, task: Task) -> Iterator[Pair]:
 
 
 def _is_header(names: Collection[str]) -> bool:
-    has_text = "sentence1" in names or {"id", "text"} <= set(names)
-    return {"cause", "effect"} <= set(names) or has_choices(names) or has_text
+    has_sides = all(not {*names}.isdisjoint(side) for side in (_CAUSE, _EFFECT))
+    return has_sides or has_choices(names) or not {*names}.isdisjoint(("sentence1", *_TEXT))
+
+
+def _is_unknown_header(cells: Sequence[Sequence[str]]) -> bool:
+    """Whether the first row is labels, above rows of sentences or of phrases."""
+    first, *others = cells
+    if mostly(ends_sentence(row[0]) for row in others):
+        return not any(map(ends_sentence, first))
+    has_phrases = [any(" " in cell.strip() for cell in row) for row in cells]
+    return bool(others) and not has_phrases[0] and all(has_phrases[1:])
 
 
 def _from_rows(rows: Iterator[Row], task: Task) -> Iterator[Pair]:
     for row in rows:
-        if "cause" in row.fields or "effect" in row.fields:
-            yield _two_sides(row.where, [row.first("cause"), row.first("effect")])
-        elif has_choices(row.fields):
+        if has_choices(row.fields):
             questions = list(parse_questions([row, *rows], task))
             require_answers(questions)
             yield from (q.pair(q.choices[q.answer or 0]) for q in questions)
-        elif task == "sct" and any(parts := row.numbered("sentence") or [row.first("text")]):
+        elif not row.fields.keys().isdisjoint(_CAUSE + _EFFECT):
+            yield _two_sides(row.where, [row.text(*_CAUSE), row.text(*_EFFECT)])
+        elif task == "sct" and any(
+            parts := row.numbered("sentence") or row.items(*_TEXT) or [row.text(*_TEXT)]
+        ):
             yield from _consecutive([parts])
         else:
             raise UserError(
@@ -109,7 +122,7 @@ def _two_sides(where: str, cells: list[str]) -> Pair:
 
 
 def _from_two_columns(lines: Iterable[Line], delimiter: str) -> Iterator[Pair]:
-    for line, cells in tables.read_rows(lines, delimiter):
+    for line, cells in tables.read_cells(lines, delimiter):
         yield _two_sides(line.where, tables.trimmed(cells))
 
 
@@ -118,19 +131,15 @@ def _phrases(cause: str, effect: str) -> Pair:
 
 
 def _from_cause_sets(lines: Iterable[Line]) -> Iterator[Pair]:
-    for line in tables.filled(lines):
+    for line in reading.filled(lines):
         cause, _, rest = line.text.partition(",")
-        try:
-            effects = json.loads(rest)
-        except ValueError:
-            effects = None
-        if not isinstance(effects, list) or not all(isinstance(each, str) for each in effects):
+        if (effects := Row(line, {"effects": rest}).items("effects")) is None:
             raise UserError(f'{line.where}: no list of effects; write cause,["effect", "effect"]')
         yield from (_phrases(cause, effect) for effect in effects)
 
 
 def _from_triples(lines: Iterable[Line]) -> Iterator[Pair]:
-    for line in tables.filled(lines):
+    for line in reading.filled(lines):
         if not (triple := _TRIPLE.match(line.text)):
             raise UserError(f"{line.where}: not a triple; write relation TAB head TAB tail")
         if triple["relation"] == "Causes":
@@ -149,7 +158,7 @@ def _mode(line: Line) -> str | None:
 
 def _from_causalbank(lines: Iterable[Line]) -> Iterator[Pair]:
     modes: dict[str, str | None] = {}
-    for line in tables.filled(lines):
+    for line in reading.filled(lines):
         # As published it is not quoted, and a clause may open with a lone quotation mark.
         cells = (
             tables.split_cells(line.text, "\t") if line.text[0] == '"' else line.text.split("\t")
@@ -167,16 +176,8 @@ def _from_causalbank(lines: Iterable[Line]) -> Iterator[Pair]:
         yield Pair(*reversed(sides) if modes[connective] == "because_mode" else sides)
 
 
-def _paragraphs(head: Sequence[Line], lines: Iterable[Line]) -> Iterator[str]:
-    """A line each if lines hold whole paragraphs; otherwise what stands between blank lines."""
-    if mostly(ends_sentence(line.text) and len(split_sentences(line.text)) > 1 for line in head):
-        return (line.text for line in lines)
-    groups = itertools.groupby((line.text.strip() for line in lines), key=bool)
-    return (" ".join(texts) for _, texts in groups)
-
-
 def _consecutive(texts: Iterable[Sequence[str]]) -> Iterator[Pair]:
     """Each sentence with the next, within texts that come in one or more parts."""
     for parts in texts:
-        sentences = (sentence for part in parts for sentence in split_sentences(part))
+        sentences = (sentence for part in parts for sentence in prose.sentences_of(part))
         yield from itertools.starmap(Pair, itertools.pairwise(sentences))

@@ -6,11 +6,11 @@ import heapq
 import os
 from collections.abc import Collection, Iterable, Iterator
 
-from coins_jax.core import tables
-from coins_jax.core.batching import windows
 from coins_jax.core.errors import UserError
+from coins_jax.core.io import reading
 from coins_jax.core.progress import progress
-from coins_jax.core.sentences import detokenize, ends_sentence
+from coins_jax.core.text.sentences import detokenize, ends_sentence
+from coins_jax.core.training.batching import windows
 from erec_jax.data.pair_files import parse_pairs
 from erec_jax.data.records import Pair, Task
 
@@ -18,16 +18,16 @@ from erec_jax.data.records import Pair, Task
 MOST_PAIRS = 2_000_000
 
 
-def pair_files(paths: str) -> list[tables.Path]:
+def pair_files(paths: str) -> list[reading.Path]:
     """The files of one path, or of several with commas between them."""
     parts = [paths] if os.path.exists(paths) else paths.split(",")
-    return [file for part in parts for file in tables.data_files(part.strip())]
+    return [file for part in parts for file in reading.data_files(part.strip())]
 
 
 class PairStream:
     """One pass over `files`. `counts` tells what has been read and left out so far."""
 
-    def __init__(self, files: Iterable[tables.Path], task: Task, held_out: Collection[str] = ()):
+    def __init__(self, files: Iterable[reading.Path], task: Task, held_out: Collection[str] = ()):
         self.files, self.task, self.held_out = files, task, held_out
         self.counts = collections.Counter(read=0, in_dev_or_test=0, without_words=0)
 

@@ -5,14 +5,17 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from coins_jax.core import tables
 from coins_jax.core.errors import UserError
-from coins_jax.core.rows import Row, named_rows, to_row
-from coins_jax.core.sentences import split_sentences
-from coins_jax.core.tables import Line
-from erec_jax.data.records import Direction, Question, Task, text_key
+from coins_jax.core.io import reading, tables
+from coins_jax.core.io.prose import sentences_of
+from coins_jax.core.io.reading import Line
+from coins_jax.core.io.tables import Row, named_rows
+from coins_jax.core.text.leaks import text_key
+from erec_jax.data.records import Direction, Question, Task
 
-_CHOICES = ("choice", "hypothesis", "alternative", "a", "randomfifthsentencequiz", "ending")
+_CHOICES: tuple[str, ...] = ("choice", "hypothesis", "alternative", "a", "option", "ending")
+_CHOICES += ("randomfifthsentencequiz", "sentencequiz")
+_CHOICE_LISTS = ("choices", "options", "endings")
 _CONTEXT = ("inputsentence", "sentence")
 _ANSWERS = ("answer", "mostplausiblealternative", "answerrightending")
 _DIRECTIONS: dict[str, Direction] = {"cause": "cause", "effect": "effect"}
@@ -24,17 +27,25 @@ COLUMNS = "premise, choice1, choice2, asks_for and answer"
 
 
 def has_choices(names: Collection[str]) -> bool:
-    return any(f"{stem}1" in names for stem in _CHOICES)
+    return any(name in names for name in (*_CHOICE_LISTS, *(f"{stem}1" for stem in _CHOICES)))
+
+
+def is_story(row: Row) -> bool:
+    return not row.text("premise", "context") and bool(row.numbered(*_CONTEXT))
+
+
+def _choices(row: Row) -> list[str]:
+    return tables.trimmed(row.items(*_CHOICE_LISTS) or row.numbered(*_CHOICES))
 
 
 def read_questions(path: str, task: Task, *, answers: bool = True) -> Iterator[Question]:
     """The questions of a file or folder. Without `answers`, any in the file are not looked at."""
     count = 0
-    files = tables.data_files(path)
+    files = reading.data_files(path)
     if answers:
-        tables.require_fits(files)
+        reading.require_fits(files)
     for file in files:
-        head, lines = tables.peek(tables.read_lines(file))
+        head, lines = reading.peek(reading.read_lines(file))
         rows = question_rows(head, lines)
         if head and rows is None:
             raise UserError(f"{head[0].where}: no header of questions; name the columns {COLUMNS}")
@@ -59,14 +70,14 @@ def _unnamed_rows(head: Sequence[Line], lines: Iterable[Line]) -> Iterator[Row] 
         cells, at = tables.trimmed(cells), direction(cells)
         if at < 3 or len(cells) > at + 2 or not text_key(cells[0]).strip("0123456789"):
             raise UserError(f"{line.where}: cannot tell the cells apart; add a header of {COLUMNS}")
-        tables.read_as(line, "rows of premise, choices, direction and answer, with no header")
+        reading.read_as(line, "rows of premise, choices, direction and answer, with no header")
         names = ["premise", *(f"choice{n}" for n in range(1, at)), "asks_for", "answer"]
-        return to_row(line, dict(zip(names, cells, strict=False)))
+        return Row.of(line, dict(zip(names, cells, strict=False)))
 
     for delimiter in tables.DELIMITERS:
         rows = [cells for line in head if (cells := tables.split_cells(line.text, delimiter))]
         if tables.mostly(direction(cells) >= 3 and " " in cells[0].strip() for cells in rows):
-            return itertools.starmap(row, tables.read_rows(lines, delimiter))
+            return itertools.starmap(row, tables.read_cells(lines, delimiter))
     return None
 
 
@@ -76,7 +87,7 @@ def from_item(line: Line, item: Any, task: Task) -> Question:
         raise UserError(
             f"{line.where}: {item!r:.40} is no question; give a dictionary of {COLUMNS}"
         )
-    return _question(to_row(line, item), task, None)
+    return _question(Row.of(line, item), task, None)
 
 
 def parse_questions(rows: Iterable[Row], task: Task, *, answers: bool = True) -> Iterator[Question]:
@@ -110,22 +121,23 @@ def question_to_json(question: Question) -> dict[str, Any]:
 
 
 def _question(row: Row, task: Task, label_base: int | None) -> Question:
-    premise, choices = row.first("premise", "context"), row.numbered(*_CHOICES)
-    context = [premise] if premise else row.numbered(*_CONTEXT)
+    listed = row.items("premise", "context") if task == "sct" else None
+    premise, choices = "" if listed else row.text("premise", "context"), _choices(row)
+    context = [premise] if premise else tables.trimmed(listed or row.numbered(*_CONTEXT))
     if premise and task == "sct":
-        context = split_sentences(premise)
+        context = sentences_of(premise)
     if not all(context) or not text_key("".join(context)):
         raise UserError(f"{row.where}: the premise is missing or has an empty part; give {COLUMNS}")
     if len(choices) < 2 or not all(map(text_key, choices)):
         raise UserError(f"{row.where}: a choice is missing or empty; give choice1 and choice2")
     if not premise and task == "copa":
         raise UserError(f"{row.where}: a story with endings; that needs a model with task=sct")
-    asks_for = row.first("asksfor", "askfor", "question") or ("effect" if task == "sct" else "")
+    asks_for = row.text("asksfor", "askfor", "question") or ("effect" if task == "sct" else "")
     if asks_for.lower() not in _DIRECTIONS:
         found = f"the direction is {asks_for!r:.40}" if asks_for else "no direction"
         raise UserError(f"{row.where}: {found}; write cause or effect in the column asks_for")
     return Question(
-        id=row.first("id", "inputstoryid", "storyid", "index", "idx"),
+        id=row.text("id", "inputstoryid", "storyid", "index", "idx"),
         context=tuple(context),
         choices=tuple(choices),
         asks_for=_DIRECTIONS[asks_for.lower()],
@@ -140,8 +152,8 @@ def _whole(text: str) -> str:
 
 
 def _answer(row: Row, choices: int, label_base: int) -> int | None:
-    answer = row.first(*_ANSWERS)
-    text, base = (answer, 1) if answer else (row.first("label"), label_base)
+    answer = row.text(*_ANSWERS)
+    text, base = (answer, 1) if answer else (row.text("label"), label_base)
     if text in _UNLABELLED:
         return None
     allowed = [str(number) for number in range(base, base + choices)]
@@ -155,11 +167,11 @@ def _answer(row: Row, choices: int, label_base: int) -> int | None:
 
 def _label_base(rows: list[Row]) -> int:
     """What a column named `label` counts from. `answer` always counts from 1."""
-    rows = [r for r in rows if r.first("label") not in _UNLABELLED and not r.first(*_ANSWERS)]
+    rows = [r for r in rows if r.text("label") not in _UNLABELLED and not r.text(*_ANSWERS)]
     if not rows or any(names <= rows[0].fields.keys() for names in _PUBLISHED):
         return 0
-    from_zero = any(_whole(row.first("label")) == "0" for row in rows)
-    from_one = any(_whole(row.first("label")) == str(len(row.numbered(*_CHOICES))) for row in rows)
+    from_zero = any(_whole(row.text("label")) == "0" for row in rows)
+    from_one = any(_whole(row.text("label")) == str(len(_choices(row))) for row in rows)
     if from_zero == from_one:
         raise UserError(
             f"{rows[0].where}: cannot tell whether `label` counts from 0 or from 1; "

@@ -3,19 +3,14 @@
 import dataclasses
 import itertools
 import os
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
+
+from coins_jax.core.io.files import hash_texts
+from coins_jax.core.text.leaks import text_key
 
 Task = Literal["copa", "sct"]
 Direction = Literal["cause", "effect"]
-
-_NOT_ALPHANUMERIC = re.compile(r"[\W_]+")
-
-
-def text_key(text: str) -> str:
-    """What is left of a text when case, spacing and punctuation are ignored."""
-    return _NOT_ALPHANUMERIC.sub("", text.casefold())
 
 
 class Pair(NamedTuple):
@@ -68,13 +63,28 @@ class Question:
 
     @property
     def keys(self) -> set[str]:
-        """Two questions that share one of these are the same question."""
+        """A pair or another question that has one of these keys gives this question away."""
+        following = itertools.pairwise(self.context)
+        endings = ((self.context[-1], choice) for choice in self.choices)
+        pairs = [*self.pairs, *itertools.starmap(Pair, [*following, *endings])]
+        return {*self._own_keys, *(pair.key for pair in pairs)}
+
+    @property
+    def _own_keys(self) -> set[str]:
         if len(self.context) > 1:
             return {text_key(self.premise)}
         return {pair.key for pair in self.pairs}
 
-    def revealing_pairs(self) -> Iterator[Pair]:
-        """The pairs that a corpus must not hold if this question is to be unseen."""
-        yield from self.pairs
-        yield from itertools.starmap(Pair, itertools.pairwise(self.context))
-        yield from (Pair(self.context[-1], choice) for choice in self.choices)
+    @property
+    def fingerprint(self) -> str:
+        """Equal for one question however a data set spells it."""
+        return hash_texts(sorted(self._own_keys))
+
+
+def keys_of(questions: Iterable[Question]) -> set[str]:
+    return {key for question in questions for key in question.keys}
+
+
+def without(questions: Iterable[Question], keys: set[str]) -> list[Question]:
+    """Those that give away no question with these `keys`."""
+    return [question for question in questions if keys.isdisjoint(question.keys)]

@@ -2,22 +2,20 @@
 
 import dataclasses
 import math
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from coins_jax.core.batching import draw
-from coins_jax.core.datasets import for_split
 from coins_jax.core.errors import UserError
-from coins_jax.core.files import hash_texts
+from coins_jax.core.io.datasets import for_split
+from coins_jax.core.io.files import hash_texts
+from coins_jax.core.training.batching import draw
 from erec_jax.data.pairs import pair_files
 from erec_jax.data.questions import read_questions, require_answers
-from erec_jax.data.records import Question
+from erec_jax.data.records import Question, keys_of, without
 from erec_jax.settings import DATA_PATHS, Settings
 
 SAMPLE = Path(__file__).parent.parent / "sample"
-_FIRST_NUMBER = re.compile(r"\D*0*[01]")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +25,7 @@ class Splits:
     test: list[Question]
     # For the intermediate stage.
     choices: list[Question]
-    # The keys of the pairs that no corpus may hold.
+    # The keys of the dev and test questions, which no corpus may hold.
     held_out: set[str]
     # Sizes, hashes and what was removed, for results.json.
     report: dict[str, Any]
@@ -45,25 +43,12 @@ def with_sample(settings: Settings) -> Settings:
     return dataclasses.replace(settings, data=data)
 
 
-def fingerprint(question: Question) -> str:
-    return hash_texts(sorted(question.keys))
-
-
-def _without(
-    questions: Sequence[Question], others: Sequence[Question], *, ids: bool = False
-) -> list[Question]:
-    keys = {key for other in others for key in other.keys}
-    names = {other.id for other in others if other.id and ids}
-    return [q for q in questions if q.id not in names and keys.isdisjoint(q.keys)]
-
-
-def _share_ids(*files: Sequence[Question]) -> bool:
-    """Whether an id means the same in these files. It does not if each numbers its own rows."""
-    return all(files) and not all(any(_FIRST_NUMBER.fullmatch(q.id) for q in f) for f in files)
+def _fingerprints(questions: Sequence[Question]) -> list[str]:
+    return [question.fingerprint for question in questions]
 
 
 def _draw(questions: Sequence[Question], count: float, seed: int) -> list[Question]:
-    return draw(questions, list(map(fingerprint, questions)), math.ceil(round(count, 6)), seed)
+    return draw(questions, _fingerprints(questions), math.ceil(round(count, 6)), seed)
 
 
 def _is_all_of_copa(questions: Sequence[Question]) -> bool:
@@ -88,30 +73,26 @@ def build_splits(settings: Settings) -> Splits:
     share, seed, split = settings.fine_tuning.held_out, data.split_seed, "named"
     if task == "copa" and data.split == "7:3":
         require_answers(test)
-        pool = list({fingerprint(question): question for question in pool + dev + test}.values())
+        pool = list({question.fingerprint: question for question in pool + dev + test}.values())
         dev, test, split = [], _draw(pool, 0.3 * len(pool), seed), "7:3"
     elif not test and _is_all_of_copa(pool):
         test, split = [question for question in pool if int(question.id) > 500], "official"
     elif not test:
-        test, split = _draw(_without(pool, dev), share * len(pool), seed), "carved"
+        test, split = _draw(without(pool, keys_of(dev)), share * len(pool), seed), "carved"
 
-    def apart(
-        questions: list[Question], name: str, others: list[Question], other: str
-    ) -> list[Question]:
+    def apart(questions: list[Question], others: list[Question], label: str) -> list[Question]:
         """Without `others`, counting those that go for another reason than being carved out."""
-        kept = _without(
-            questions, others, ids=split != "7:3" and _share_ids(named[name], named[other])
-        )
+        kept = without(questions, keys_of(others))
         carved = set(map(id, questions)) & set(map(id, others))
-        removed[f"{name}_questions_in_{other}"] = len(questions) - len(kept) - len(carved)
+        removed[label] = len(questions) - len(kept) - len(carved)
         return kept
 
     removed: dict[str, int] = {}
-    pool = apart(pool, "train", test, "test")
-    dev = apart(dev or _draw(pool, share * len(pool), seed), "dev", test, "test")
+    pool = apart(pool, test, "train_questions_in_test")
+    dev = apart(dev or _draw(pool, share * len(pool), seed), test, "dev_questions_in_test")
     # Whole dev and test sets stay out of training, however few of their questions this run scores.
-    train = apart(pool, "train", dev, "dev")
-    held_out = {pair.key for question in dev + test for pair in question.revealing_pairs()}
+    train = apart(pool, dev, "train_questions_in_dev")
+    held_out = keys_of(dev + test)
 
     wanted = {"train": train, "dev": dev, "test": test}
     if data.choices:
@@ -121,11 +102,7 @@ def build_splits(settings: Settings) -> Splits:
             for question in read_questions(str(file), task)
         ]
         require_answers(named["choices"])
-        wanted["choices"] = [
-            question
-            for question in _without(named["choices"], dev + test)
-            if held_out.isdisjoint(pair.key for pair in question.revealing_pairs())
-        ]
+        wanted["choices"] = without(named["choices"], held_out)
         removed["choices_in_dev_or_test"] = len(named["choices"]) - len(wanted["choices"])
 
     splits = {}
@@ -142,7 +119,7 @@ def build_splits(settings: Settings) -> Splits:
         "test_split": split,
         "inputs": {name: _content_hash(found) for name, found in named.items() if found},
         "splits": {
-            name: {"size": len(questions), "hash": hash_texts(sorted(map(fingerprint, questions)))}
+            name: {"size": len(questions), "hash": hash_texts(sorted(_fingerprints(questions)))}
             for name, questions in splits.items()
         },
         "removed": removed,

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import io
 import itertools
 import logging
 import re
@@ -16,11 +15,11 @@ import pyarrow.compute as pc
 import pyarrow.csv
 from jaxtyping import Bool, Float, Int
 
-from coins_jax.core import tables
 from coins_jax.core.errors import UserError
+from coins_jax.core.io import reading, tables
+from coins_jax.core.io.reading import Line
+from coins_jax.core.io.tables import is_json, mostly
 from coins_jax.core.progress import progress
-from coins_jax.core.rows import is_json, to_row
-from coins_jax.core.tables import Line, mostly
 from erec_jax.graph.edges import Graph, from_edges
 
 logger = logging.getLogger(__name__)
@@ -31,13 +30,19 @@ NUMBER = r"^-?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?$"
 # Names are stored at one width.
 LONGEST_NAME = 500
 _ROLES = (
-    ("cause", "source", "src", "from", "head", "node1"),
-    ("effect", "target", "dst", "to", "tail", "node2"),
+    ("cause", "source", "src", "from", "head", "node1", "subject"),
+    ("effect", "target", "dst", "to", "tail", "node2", "object"),
     ("count", "weight", "frequency", "freq"),
 )
 # In place of a delimiter.
 _JSON = "json"
 _COMMENT = re.compile(r"[#%]( |$)")
+# As networkx ends a line: `{}` or `{'weight': 2.5}`.
+_ATTRIBUTES = re.compile(
+    r"""(?<=\S)([ \t,])\{(?:.*['"]weight['"]: ([^,}]+))?(?:[,'"].*)?\}$""", re.M
+)
+# Columns that only number the rows.
+_INDEX = ("", "unnamed0", "index", "id")
 # The lines of a block that hold edges, from 0.
 Rows = Int[np.ndarray, " rows"]
 
@@ -77,7 +82,7 @@ def read_edges(
     path: str, vocabulary: str = ""
 ) -> tuple[list[str], Int[np.ndarray, "2 edges"], Float[np.ndarray, " edges"]]:
     """The sorted names, and each row's ends, as places among those, and weight."""
-    blocks = [edges for file in tables.data_files(path) for edges in _read_file(file)]
+    blocks = [edges for file in reading.data_files(path) for edges in _read_file(file)]
     if not sum(len(block.weights) for block in blocks):
         raise UserError(f"{path}: holds no edges; give lines of cause TAB effect TAB count")
     if ambiguous := sum(block.ambiguous for block in blocks):
@@ -103,8 +108,8 @@ def read_edges(
 
 def _tokens(ids: pa.Array, vocabulary: str, path: str) -> pa.Array:
     tokens: dict[str, str] = {}
-    for file in tables.data_files(vocabulary):
-        for line in tables.filled(tables.read_lines(file)):
+    for file in reading.data_files(vocabulary):
+        for line in reading.filled(reading.read_lines(file)):
             name, *token = line.text.strip().split(maxsplit=1)
             if not token or tokens.setdefault(name, token[0]) != token[0]:
                 raise UserError(f"{line.where}: write each id once, then a space and its token")
@@ -117,19 +122,18 @@ def _tokens(ids: pa.Array, vocabulary: str, path: str) -> pa.Array:
     return pa.array(list(tokens.values()), pa.string()).take(places)
 
 
-def _read_file(path: tables.Path) -> Iterator[Edges]:
-    blocks = progress(path.name, None, "block", items=tables.read_blocks(path, BLOCK))
+def _read_file(path: reading.Path) -> Iterator[Edges]:
+    blocks = progress(path.name, None, "block", items=reading.read_blocks(path, BLOCK))
     layout = None
     # Arrow lets go of the GIL. Few blocks wait, so that a file is never in memory whole.
     with ThreadPoolExecutor(workers := min(8, pa.cpu_count())) as threads:
         pending: collections.deque[Future[Edges]] = collections.deque()
         for block in blocks:
             if layout is None:
-                lines = (text.removesuffix("\n") for text in io.StringIO(block.text))
-                numbered = (Line(path, n, text) for n, text in enumerate(lines, block.number))
-                layout = _layout(tables.peek(numbered)[0])
+                start = block._replace(text="\n".join(block.text.split("\n", 1000)[:1000]))
+                layout = _layout(reading.peek(reading.lines_of(_plain_weights(start)))[0])
                 if layout and layout.delimiter != _JSON:
-                    tables.read_as(block, layout.description)
+                    reading.read_as(block, layout.description)
             if layout:
                 skipped = max(0, layout.first_line - block.number)
                 text = "".join(block.text.split("\n", skipped)[skipped:])
@@ -155,7 +159,7 @@ def _layout(head: list[Line]) -> Layout | None:
     rows = [tables.trimmed(_cells(line.text, delimiter, is_quoted)) for line in head]
 
     for line, row in zip(head, rows, strict=True):
-        if columns := _named_columns(line, row, rows[-1]):
+        if columns := _named_columns(line, row, rows[-1]) or _unknown_header(row, rows):
             return Layout(line.number + 1, delimiter, is_quoted, len(row), columns)
         # Only titles may stand above a header, and this is as full as an edge.
         if sum(map(bool, row)) == sum(map(bool, rows[-1])):
@@ -184,12 +188,41 @@ def _named_columns(line: Line, row: list[str], edge: list[str]) -> tuple[int, ..
         return ()
     if None in found[:2]:
         raise UserError(f"{line.where}: this header lacks an end; name columns cause and effect")
-    if found[2] is None and any(_is_number(c) for at, c in enumerate(edge) if at not in columns):
+    others = (
+        c
+        for c, name in zip(edge, names, strict=False)
+        if name not in _INDEX + _ROLES[0] + _ROLES[1]
+    )
+    if found[2] is None and any(map(_is_number, others)):
         raise UserError(
             f"{line.where}: has a column of numbers but none named count; name the weights count, "
             "or leave that column out"
         )
     return columns
+
+
+def _unknown_header(row: list[str], rows: list[list[str]]) -> tuple[int, ...]:
+    """The columns in their order, if `row` is unlike the edges below it as only a header is."""
+    below, names = rows[rows.index(row) + 1 :], tables.column_names(row)
+    columns = tuple(at for at, name in enumerate(names) if at or name not in _INDEX[:2])
+    if not below or len(row) != len(below[-1]) or len(columns) not in (2, 3):
+        return ()
+    has_numbers_below = any(
+        all(_is_number(each[at]) for each in below if at < len(each)) for at in columns
+    )
+    # Such as `word_1` and `word_2`.
+    stem = names[columns[0]].removesuffix("1")
+    is_twin = names[columns[1]] == f"{stem}2" and not any(
+        name.startswith(stem) for each in below for name in tables.column_names(each)
+    )
+    return columns if not any(map(_is_number, row)) and (has_numbers_below or is_twin) else ()
+
+
+def _plain_weights(block: Line) -> Line:
+    """With networkx's dictionaries of attributes reduced to their weight."""
+    if "}" not in block.text:
+        return block
+    return block._replace(text=_ATTRIBUTES.sub(lambda m: m[1] + (m[2] or "1"), block.text))
 
 
 def _cells(text: str, delimiter: str, is_quoted: bool) -> list[str]:
@@ -225,6 +258,7 @@ def _parse(block: Line, layout: Layout) -> Edges:
     """Most blocks are plain enough for Arrow's CSV reader. Any other goes line by line."""
     if layout.delimiter == _JSON:
         return _edges(block, layout, *_json_columns(block))
+    block = _plain_weights(block)
     if layout.delimiter != " " and not (layout.is_quoted and '"' in block.text):
         with contextlib.suppress(pa.ArrowInvalid, UserError):
             return _edges(block, layout, *_plain_columns(block, layout))
@@ -232,12 +266,20 @@ def _parse(block: Line, layout: Layout) -> Edges:
 
 
 def _json_columns(block: Line) -> tuple[Rows, list[pa.Array]]:
-    numbered = enumerate(block.text.split("\n"), block.number)
-    lines = list(tables.filled(Line(block.path, *each) for each in numbered))
-    rows = [to_row(line, tables.parse_json(line)) for line in lines]
-    causes, effects = ([row.first(*role) for row in rows] for role in _ROLES[:2])
-    weights = [row.first(*_ROLES[2]) if row.fields.keys() & _ROLES[2] else "1" for row in rows]
-    places = np.array([line.number - block.number for line in lines], int)
+    rows = list(tables.json_rows(reading.lines_of(block)))
+    # Not as text cells: NA is a name here.
+    causes, effects, weights = (
+        [
+            str(value) if isinstance(value := row.raw(*role), str | int | float) else ""
+            for row in rows
+        ]
+        for role in _ROLES
+    )
+    weights = [
+        w or "1" * row.fields.keys().isdisjoint(_ROLES[2])
+        for w, row in zip(weights, rows, strict=True)
+    ]
+    places = np.array([row.line.number - block.number for row in rows], int)
     return places, [pa.array(cells, pa.string()) for cells in (causes, effects, weights)]
 
 

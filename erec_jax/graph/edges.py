@@ -9,10 +9,10 @@ import numpy as np
 import scipy.sparse
 from jaxtyping import Float, Int
 
-from coins_jax.core.batching import windows
 from coins_jax.core.errors import UserError
+from coins_jax.core.training.batching import windows
+from erec_jax.data.events import TaggerName, find_events
 from erec_jax.data.records import Pair
-from erec_jax.events import TaggerName, find_events
 
 
 class Graph(NamedTuple):

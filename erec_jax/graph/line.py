@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse
 from jaxtyping import Float
 
-from coins_jax.core.batching import round_up
+from coins_jax.core.training.batching import round_up
 from erec_jax.graph import skipgram
 from erec_jax.graph.settings import Embedding
 from erec_jax.graph.skipgram import Groups, Sampler, Snapshots

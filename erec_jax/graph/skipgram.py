@@ -13,8 +13,9 @@ import numpy as np
 from etils.epath import Path
 from jaxtyping import Array, Bool, Float, Int
 
-from coins_jax.core import files, hosts
 from coins_jax.core.errors import Stopped, UserError
+from coins_jax.core.io import files
+from coins_jax.core.parallel import hosts
 from coins_jax.core.progress import progress
 
 logger = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ class Groups(NamedTuple):
 
 
 class Sampler:
-    """Draws indices in proportion to their weights."""
+    """Sampling indices in proportion to their weights."""
 
     def __init__(self, weights: Float[np.ndarray, " items"]):
         self.cumulative = np.cumsum(weights, dtype=np.float64)

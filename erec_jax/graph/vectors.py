@@ -10,14 +10,13 @@ import numpy as np
 from etils.epath import Path
 from jaxtyping import Float
 
-from coins_jax.core import tables
 from coins_jax.core.errors import UserError
-from coins_jax.core.word_vectors import read_word_vectors
+from coins_jax.core.io import reading
+from coins_jax.core.io.word_vectors import read_word_vectors
 
 FORMAT_VERSION = 1
 # PGR's nodes are predicates with a role.
 ROLE = "_subj"
-# A name may hold spaces, but this is rather a vector that is too long.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,20 +52,31 @@ def unit_rows(matrix: Float[np.ndarray, "rows width"]) -> Float[np.ndarray, "row
 
 def read_vectors(path: str | Path) -> Vectors:
     """The vectors of a .npz or a word2vec text file, scaled to unit length."""
-    file, *others = tables.data_files(str(path))
-    is_npz = not others and (file.suffix == ".npz" or zipfile.is_zipfile(file))
+    file, *others = reading.data_files(str(path))
+    is_npz = not others and (file.suffix == ".npz" or _holds_arrays(file))
     found = _from_npz(file) if is_npz else Vectors(*read_word_vectors(str(path)))
-    unfit = ~np.isfinite(found.vectors).all(1) | ~found.vectors.any(1)
-    if unfit.any():
+    if (unfit := ~np.isfinite(found.vectors).all(1)).any():
         name = found.names[int(unfit.argmax())]
-        raise UserError(f"{file}: the vector of {name!r} is zero or not finite; remove or mend it")
+        raise UserError(f"{file}: the vector of {name!r} is not finite; remove or mend it")
     if len(set(found.names)) < len(found.names):
         names, counts = np.unique(found.names, return_counts=True)
         raise UserError(f"{file}: {str(names[counts.argmax()])!r} has two vectors; keep one")
-    return dataclasses.replace(found, vectors=unit_rows(found.vectors))
+    # To the model a zero vector, as `<pad>` often has, is no event.
+    names, has_vector = np.array(found.names, object), found.vectors.any(1)
+    if not has_vector.any():
+        raise UserError(f"{file}: every vector is zero; name a file of trained vectors")
+    left_out = [*found.left_out, *names[~has_vector]]
+    return Vectors(names[has_vector].tolist(), unit_rows(found.vectors[has_vector]), left_out)
 
 
-def _from_npz(path: tables.Path) -> Vectors:
+def _holds_arrays(file: Path) -> bool:
+    if not (file.is_file() and zipfile.is_zipfile(file)):
+        return False
+    with zipfile.ZipFile(file) as archive:
+        return any(name.endswith(".npy") for name in archive.namelist())
+
+
+def _from_npz(path: reading.Path) -> Vectors:
     layout = "save a text array `names` and a matrix `vectors` with a row for each, and no pickles"
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer, pre_tokenizers, processors
 
-from erec_jax.vocabulary import Ids, Vocabulary
+from erec_jax.inputs.vocabulary import Ids, Vocabulary
 
 # What fills the blank if the second text follows, and if it does not.
 CONNECTIVES = ("so", "but")

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from erec_jax.sequences import NO_EVENT, Joined, Sequencer, Text
-from erec_jax.vocabulary import Ids, Vocabulary
+from erec_jax.inputs.sequences import NO_EVENT, Joined, Sequencer, Text
+from erec_jax.inputs.vocabulary import Ids, Vocabulary
 
 MASKED_SHARE = 0.15
 

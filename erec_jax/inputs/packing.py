@@ -1,16 +1,17 @@
-"""Packs pairs into rows of one shape, so that almost no work goes into padding."""
+"""Packs pairs, with their events, into rows of one shape."""
 
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from jaxtyping import Array, Bool, Int, Shaped
+from jaxtyping import Array, Bool, Int
 
-from coins_jax.core.batching import assign, round_up
+from coins_jax.core.training.batching import round_up
+from coins_jax.core.training.packing import Packing, assign
 
 if TYPE_CHECKING:
-    from erec_jax.sequences import Joined
+    from erec_jax.inputs.sequences import Joined
 
 
 class Shape(NamedTuple):
@@ -50,48 +51,17 @@ def size(sequences: Sequence["Joined"], targets: int = 0) -> Shape:
     return Shape(tokens, len(sequences), sum(len(slots(each)) for each in sequences), targets)
 
 
-class Packed:
-    """Examples, each a few sequences that must share a row, laid out in rows of `shape`.
-
-    Sequences are numbered in the order of their examples.
-    """
+class Packed(Packing):
+    """Examples, each a few sequences that must share a row, laid out in rows of `shape`."""
 
     def __init__(
         self, examples: Sequence[Sequence["Joined"]], shape: Shape, targets: Sequence[int] = ()
     ):
         self.shape = shape
         self.sequences = [sequence for example in examples for sequence in example]
-        edges = np.cumsum([0, *map(len, examples)])
         sizes = list(map(size, examples, targets or [0] * len(examples)))
-        self.rows = [
-            [number for index in row for number in range(edges[index], edges[index + 1])]
-            for row in assign(sizes, shape)
-        ]
-        self.starts, self.rank = np.zeros((2, len(self.sequences)), np.int32)
-        for row in self.rows:
-            self.starts[row] = np.cumsum([0, *(len(self.sequences[n].tokens) for n in row[:-1])])
-            self.rank[row] = range(len(row))
-
-    def spread(
-        self, values: Sequence | np.ndarray, width: int, dtype: type = np.int32
-    ) -> np.ndarray:
-        """Rows of `width` from each sequence's value or values, one sequence after the other."""
-        array: np.ndarray = np.zeros((len(self.rows), width), dtype)
-        for out, row in zip(array, self.rows, strict=True):
-            joined = np.hstack([values[number] for number in row])
-            out[: len(joined)] = joined
-        return array
-
-    def places(self, places: Sequence[np.ndarray], width: int) -> Int[np.ndarray, "rows width"]:
-        """As `spread`, for places within each sequence."""
-        return self.spread([each + at for each, at in zip(places, self.starts, strict=True)], width)
-
-    def gather(self, values: Shaped[np.ndarray, "rows sequences"]) -> Shaped[np.ndarray, " all"]:
-        """The inverse of `spread`, for one value a sequence."""
-        result = np.zeros(len(self.sequences), values.dtype)
-        for row, found in zip(self.rows, values, strict=True):
-            result[row] = found[: len(row)]
-        return result
+        lengths = [len(sequence.tokens) for sequence in self.sequences]
+        super().__init__(assign(sizes, shape), list(map(len, examples)), lengths)
 
     def inputs(self, events: Sequence[np.ndarray] = ()) -> Inputs:
         """The encoder's inputs. `events` are shown in the slots in place of the sequences' own."""
@@ -114,7 +84,7 @@ class Packed:
 
 
 def best_layout(batches: Sequence[Sequence[Shape]], largest: Shape) -> tuple[Shape, int]:
-    """The shape, `largest` or more, and a CPU's rows in a pass, that run these batches fastest."""
+    """The shape, `largest` or more, and a CPU's microbatch, that run these batches fastest."""
     totals = np.sum([size for batch in batches for size in batch], axis=0)
     options = []
     narrowest = round_up(largest.tokens, 16)
@@ -123,9 +93,11 @@ def best_layout(batches: Sequence[Sequence[Shape]], largest: Shape) -> tuple[Sha
         shape = Shape(width, *(round_up(n, 4) for n in np.maximum(largest, usual)[1:]))
         rows = [len(assign(batch, shape)) for batch in batches]
         # In tokens of BERT-base: attention grows with the row, logits cost 0.3 of a token, and
-        # each pass reads every weight and adds its gradients to the total.
+        # each microbatch reads every weight and adds its gradients to the total.
         row_cost = width * (1 + width / 900) + 0.3 * shape.targets + 0.1 * shape.events
-        for per_pass in range(1, max(1, 2048 // width) + 1):
-            passes = sum(math.ceil(count / per_pass) for count in rows)
-            options.append((passes * (per_pass * row_cost + 80), shape, per_pass))
+        for microbatch_size in range(1, max(1, 2048 // width) + 1):
+            microbatches = sum(math.ceil(count / microbatch_size) for count in rows)
+            options.append(
+                (microbatches * (microbatch_size * row_cost + 80), shape, microbatch_size)
+            )
     return min(options)[1:]

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from coins_jax.core.errors import UserError
+from erec_jax.data.events import Event, TaggerName, find_events
 from erec_jax.data.records import Question
-from erec_jax.events import Event, TaggerName, find_events
 from erec_jax.graph.vectors import Vectors
+from erec_jax.inputs.vocabulary import Ids, Vocabulary
 from erec_jax.settings import Alignment
-from erec_jax.vocabulary import Ids, Vocabulary
 
 NO_EVENT = -1
 

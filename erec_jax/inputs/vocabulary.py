@@ -10,8 +10,8 @@ from jaxtyping import Int
 from tokenizers import BertWordPieceTokenizer, Encoding, Tokenizer
 
 from coins_jax.core.errors import UserError
-from coins_jax.core.files import local
-from coins_jax.core.tokenizing import verbatim
+from coins_jax.core.io.files import local
+from coins_jax.core.text.tokenizing import verbatim
 
 Ids = Int[np.ndarray, " pieces"]
 SPECIAL = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")

@@ -1,9 +1,12 @@
-"""BERT in Flax NNX, as a T-Encoder of plain layers under a K-Encoder that also carries events."""
+"""BERT in Flax NNX, as a T-Encoder of plain layers under a K-Encoder that also carries events.
+
+This is §3.1 of Wang and Wang (2022), with the equations of ERNIE (Zhang et al., 2019).
+"""
 
 import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,17 +14,10 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from coins_jax.core.attention import attention
-from coins_jax.core.layers import (
-    Dropout,
-    LayerNorm,
-    Linear,
-    at_places,
-    contract,
-    rematerialised,
-)
-from coins_jax.core.mesh import keep_rows
-from erec_jax.packing import Inputs
+from coins_jax.core.nn.attention import attention
+from coins_jax.core.nn.layers import Dropout, LayerNorm, Linear, at_places, einsum, rematerialised
+from coins_jax.core.parallel.mesh import shard_rows
+from erec_jax.inputs.packing import Inputs
 
 # The frozen event vectors. Row 0 is zero.
 Table = Float[Array | np.ndarray, "events event_width"]
@@ -48,6 +44,8 @@ class BertConfig:
     dropout: float = 0.1
     dtype: str = "float32"
     remat: bool = False
+    # The rank of adapters on BERT's own layers, or 0. The event stream and heads train in full.
+    rank: int = 0
 
     @property
     def pooling(self) -> str:
@@ -76,13 +74,13 @@ def gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
 class Attention(nnx.Module):
     """Multi-head attention with its residual connection and LayerNorm."""
 
-    def __init__(self, config: BertConfig, width: int, heads: int, rngs: nnx.Rngs):
+    def __init__(self, config: BertConfig, width: int, heads: int, rngs: nnx.Rngs, rank: int = 0):
         self.heads, self.dtype = heads, config.dtype
         # Separate matrices, because BertAdam clips each one's gradient alone.
-        self.query, self.key, self.value, self.out = (
-            Linear(width, width, config.dtype, rngs, splits=part < 3) for part in range(4)
-        )
-        self.norm = LayerNorm(width, config.epsilon)
+        linear = functools.partial(Linear, width, width, config.dtype, rngs, rank=rank)
+        self.query, self.key, self.value = (linear(split="outputs") for _ in range(3))
+        self.out = linear(split="inputs")
+        self.norm = LayerNorm(width, config.epsilon, frozen=rank > 0)
 
     def __call__(
         self, x: States, context: States, mask: Bool[Array, "rows q kv"], dropout: Dropout
@@ -104,9 +102,13 @@ class Fusion(nnx.Module):
         heads = math.gcd(4, width)
         self.attention = Attention(config, width, heads, rngs) if is_aggregator else None
         # Zero, so that the model starts as BERT.
-        self.kernel = nnx.Param(jnp.zeros((width, config.inner_width)))
-        self.bias = nnx.Param(jnp.zeros(config.inner_width))
-        self.out = None if is_last else Linear(config.inner_width, width, config.dtype, rngs)
+        self.kernel = nnx.Param(jnp.zeros((width, config.inner_width)), tensor_axis=-1)
+        self.bias = nnx.Param(jnp.zeros(config.inner_width), tensor_axis=-1)
+        self.out = (
+            None
+            if is_last
+            else Linear(config.inner_width, width, config.dtype, rngs, split="inputs")
+        )
         self.norm = None if is_last else LayerNorm(width, config.epsilon)
 
     def __call__(
@@ -116,22 +118,23 @@ class Fusion(nnx.Module):
         e = events.states
         if self.attention:
             e = self.attention(e, e, events.mask, dropout)
-        signal = contract("rse,ei->rsi", self.dtype, e, self.kernel[...])
+        signal = einsum("rse,ei->rsi", self.dtype, e, self.kernel[...])
         hidden = gelu(
-            inner + contract("rts,rsi->rti", self.dtype, events.placing, signal) + self.bias[...]
+            inner + einsum("rts,rsi->rti", self.dtype, events.placing, signal) + self.bias[...]
         )
         if self.out and self.norm:
-            on_slots = contract("rts,rti->rsi", self.dtype, events.placing, hidden)
+            on_slots = einsum("rts,rti->rsi", self.dtype, events.placing, hidden)
             e = self.norm(e + dropout(self.out(on_slots)))
         return hidden, events._replace(states=e)
 
 
 class Layer(nnx.Module):
     def __init__(self, config: BertConfig, layer: int, rngs: nnx.Rngs):
-        self.attention = Attention(config, config.width, config.heads, rngs)
-        self.mlp_in = Linear(config.width, config.inner_width, config.dtype, rngs, splits=True)
-        self.mlp_out = Linear(config.inner_width, config.width, config.dtype, rngs)
-        self.norm = LayerNorm(config.width, config.epsilon)
+        self.attention = Attention(config, config.width, config.heads, rngs, config.rank)
+        linear = functools.partial(Linear, dtype=config.dtype, rngs=rngs, rank=config.rank)
+        self.mlp_in = linear(config.width, config.inner_width, split="outputs")
+        self.mlp_out = linear(config.inner_width, config.width, split="inputs")
+        self.norm = LayerNorm(config.width, config.epsilon, frozen=config.rank > 0)
         self.fusion = Fusion(config, layer, rngs) if layer >= config.text_layers else None
 
     def __call__(
@@ -164,11 +167,15 @@ class Head(nnx.Module):
 class Encoder(nnx.Module):
     def __init__(self, config: BertConfig, rngs: nnx.Rngs):
         self.remat = config.remat
-        self.token_table, self.position_table, self.segment_table = (
-            nnx.Param(0.02 * rngs.normal((rows, config.width)))
-            for rows in (config.vocab_size, config.window, config.segments)
-        )
-        self.norm = LayerNorm(config.width, config.epsilon)
+
+        def table(rows: int, **use: Any) -> nnx.Param:
+            return nnx.Param(
+                0.02 * rngs.normal((rows, config.width)), frozen=config.rank > 0, **use
+            )
+
+        self.token_table = table(config.vocab_size, tensor_axis=0, gives_logits=True)
+        self.position_table, self.segment_table = table(config.window), table(config.segments)
+        self.norm = LayerNorm(config.width, config.epsilon, frozen=config.rank > 0)
         self.layers = nnx.List([Layer(config, layer, rngs) for layer in range(config.layers)])
         self.pooler = (
             Head(config, config.width, rngs)
@@ -189,7 +196,7 @@ class Encoder(nnx.Module):
             + self.position_table[...][inputs.positions]
             + self.segment_table[...][inputs.segments]
         )
-        x = dropout(self.norm(keep_rows(x)))
+        x = dropout(self.norm(shard_rows(x)))
         sequence = jnp.asarray(inputs.sequence)
         mask = sequence[:, :, None] == sequence[:, None]
         events = _event_stream(inputs, event_table)

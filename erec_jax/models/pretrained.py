@@ -1,19 +1,17 @@
 """A published BERT or RoBERTa: its shape, its tokenizer, and its weights under our names."""
 
-import logging
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from flax import traverse_util
 
-from coins_jax.core import weights
 from coins_jax.core.errors import UserError
-from coins_jax.core.files import read_json
-from erec_jax.bert import BertConfig
-from erec_jax.vocabulary import Vocabulary
-
-logger = logging.getLogger(__name__)
+from coins_jax.core.io.files import read_json
+from coins_jax.core.nn import adapters, hub_names, pretrained
+from coins_jax.core.nn.hub_names import Link
+from erec_jax.inputs.vocabulary import Vocabulary
+from erec_jax.models.bert import BertConfig
 
 # Options of Hugging Face's BERT that Google's checkpoints leave at these values.
 STANDARD = {
@@ -71,24 +69,30 @@ class Family(NamedTuple):
 FAMILIES = {"bert": Family("Bert", 0, 0), "roberta": Family("Roberta", 1, 2)}
 
 
-def find(model: str) -> weights.Pretrained[BertConfig, Vocabulary]:
+def find(model: str) -> pretrained.Pretrained[BertConfig, Vocabulary]:
     """The model with this hub name or in this folder."""
-    config_file, published = weights.read_config(model, "BERT", STANDARD)
-    if (family := published.get("model_type", "bert")) not in FAMILIES:
-        raise UserError(f"model={model} has model_type={family}; name a BERT or a RoBERTa")
-    if tokenizer := weights.find_file(model, "tokenizer.json"):
+    config_file, published = pretrained.read_config(model, FAMILIES)
+    pretrained.require_standard(published, STANDARD)
+    family = published["model_type"]
+    if tokenizer := pretrained.find_file(model, "tokenizer.json"):
         text_files, vocabulary = [tokenizer], Vocabulary.load(tokenizer)
     else:
-        text_files = [weights.require_file(model, "vocab.txt")]
-        text_files += filter(None, [weights.find_file(model, "tokenizer_config.json")])
+        text_files = [pretrained.require_file(model, "vocab.txt")]
+        text_files += filter(None, [pretrained.find_file(model, "tokenizer_config.json")])
         vocabulary = Vocabulary.load(text_files[0], *map(read_json, text_files[1:]))
     published = {"type_vocab_size": 2, "layer_norm_eps": 1e-12} | published
     published["max_position_embeddings"] -= FAMILIES[family].first_position
     config = BertConfig(**{ours: published[name] for ours, name in SHAPE.items()}, family=family)
-    weights.require_rows(model, vocabulary.size - 1, config.vocab_size)
+    pretrained.require_rows(model, vocabulary.size - 1, config.vocab_size)
     if config.segments <= vocabulary.second_segment:
         raise UserError(f"model={model} has no second segment; name a BERT that reads text pairs")
-    return weights.Pretrained(model, config, vocabulary, [config_file, *text_files], convert)
+    return pretrained.Pretrained(
+        model,
+        config,
+        vocabulary,
+        [config_file, *text_files],
+        functools.partial(convert, config=config),
+    )
 
 
 def published_config(config: BertConfig) -> dict[str, Any]:
@@ -104,18 +108,20 @@ def published_config(config: BertConfig) -> dict[str, Any]:
     }
 
 
-def _names(config: BertConfig) -> Iterator[tuple[str, str]]:
-    """Each parameter's name here, and in PyTorch."""
+def _links(config: BertConfig) -> Iterator[Link]:
     for ours, theirs in TABLES.items():
-        yield f"encoder.{ours}", f"embeddings.{theirs}_embeddings.weight"
+        yield Link(f"encoder.{ours}", [f"embeddings.{theirs}_embeddings.weight"])
     modules = {"encoder.norm": "embeddings.LayerNorm"} | HEADS
     for layer in range(config.layers):
         for ours, theirs in LAYER.items():
             modules[f"encoder.layers.{layer}.{ours}"] = f"encoder.layer.{layer}.{theirs}"
     for ours, theirs in modules.items():
-        yield f"{ours}.{'scale' if ours.endswith('norm') else 'kernel'}", f"{theirs}.weight"
-        yield f"{ours}.bias", f"{theirs}.bias"
-    yield "bias", "cls.predictions.bias"
+        yield from (
+            hub_names.norm(ours, theirs)
+            if ours.endswith("norm")
+            else hub_names.linear(ours, theirs)
+        )
+    yield Link("bias", ["cls.predictions.bias"])
 
 
 def convert(tensors: dict[str, np.ndarray], config: BertConfig) -> dict[str, Any]:
@@ -123,27 +129,20 @@ def convert(tensors: dict[str, np.ndarray], config: BertConfig) -> dict[str, Any
     tensors = {name.removeprefix(f"{config.family}."): tensor for name, tensor in tensors.items()}
     for old, new in SYNONYMS.items():
         tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
-    params = {}
-    for ours, theirs in _names(config):
-        if theirs in tensors:
-            tensor = tensors[theirs].astype(np.float32, copy=False)
-            tensor = tensor[-config.window :] if theirs == POSITIONS else tensor
-            path = tuple(int(part) if part.isdigit() else part for part in ours.split("."))
-            params[path] = tensor.T if ours.endswith("kernel") else tensor
-        elif theirs.startswith(("cls.", "pooler.")):
-            logger.info("The checkpoint has no %s; it starts anew.", theirs)
-        else:
-            raise UserError(f"the model's weights lack {theirs}; name a complete BERT checkpoint")
-    return traverse_util.unflatten_dict(params)
+
+    def is_expected(link: Link) -> bool:
+        return link.theirs[0] in tensors or not link.theirs[0].startswith(("cls.", "pooler."))
+
+    params = hub_names.from_tensors(tensors, filter(is_expected, _links(config)))
+    params["encoder"]["position_table"] = params["encoder"]["position_table"][-config.window :]
+    return params
 
 
 def to_tensors(params: dict[str, Any], config: BertConfig) -> dict[str, np.ndarray]:
     """A Chooser without events as the tensors of PyTorch's model for multiple choice."""
-    names = {ours: f"{config.family}.{theirs}" for ours, theirs in _names(config)}
-    names |= {"score.kernel": "classifier.weight", "score.bias": "classifier.bias"}
-    tensors = {
-        names[".".join(map(str, path))]: tensor.T if path[-1] == "kernel" else tensor
-        for path, tensor in traverse_util.flatten_dict(params).items()
-    }
-    positions, unused = f"{config.family}.{POSITIONS}", FAMILIES[config.family].first_position
-    return tensors | {positions: np.pad(tensors[positions], [(unused, 0), (0, 0)])}
+    tensors = hub_names.to_tensors(adapters.merged(params), _links(config))
+    tensors[POSITIONS] = np.pad(
+        tensors[POSITIONS], [(FAMILIES[config.family].first_position, 0), (0, 0)]
+    )
+    scorer = hub_names.to_tensors(params, hub_names.linear("score", "classifier"))
+    return {f"{config.family}.{name}": tensor for name, tensor in tensors.items()} | scorer

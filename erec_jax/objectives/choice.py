@@ -1,4 +1,4 @@
-"""Stage 3: a score for each alternative of a question, trained to rank the right one first."""
+"""Stage 3 (§4.4): a score for each alternative, trained to rank the right one first."""
 
 import functools
 from collections.abc import Sequence
@@ -7,38 +7,19 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jaxtyping import Array, Float, Int, Key, PyTree
 
-from coins_jax.core import trainer
-from coins_jax.core.layers import MASKED, Dropout, Linear
-from coins_jax.core.work import Work
-from erec_jax import packing
-from erec_jax.bert import BertConfig, Encoder, Table
-from erec_jax.packing import Inputs, Packed, Shape
-from erec_jax.sequences import Joined
+from coins_jax.core.nn.layers import MASKED, Dropout
+from coins_jax.core.nn.work import Work
+from coins_jax.core.training import trainer
+from coins_jax.core.training.packing import largest
+from erec_jax.inputs import packing
+from erec_jax.inputs.packing import Inputs, Packed, Shape
+from erec_jax.inputs.sequences import Joined
+from erec_jax.models.bert import BertConfig, Table
+from erec_jax.models.heads import Architecture, Chooser
+from erec_jax.objectives.training import Labelled, choice_error, make_task
 from erec_jax.settings import ChoiceTraining
-from erec_jax.training import Architecture, Labelled, choice_error, make_task
-
-
-class Chooser(nnx.Module):
-    def __init__(self, config: BertConfig, rngs: nnx.Rngs):
-        self.encoder = Encoder(config, rngs)
-        self.score = Linear(config.width, 1, "float32", rngs)
-
-    def scores(
-        self, inputs: Inputs, table: Table, dropout: Dropout
-    ) -> Float[Array, "rows sequences"]:
-        pooled = self.encoder.pool(self.encoder(inputs, table, inputs.scored, dropout))
-        return self.score(dropout(pooled))[..., 0]
-
-
-def with_scorer(params: PyTree) -> PyTree:
-    """With a scorer that agrees with the next-sentence head, if there is one."""
-    if "next_sentence" not in params:
-        return params
-    margin = jax.tree.map(lambda array: array[..., :1] - array[..., 1:], params["next_sentence"])
-    return params | {"score": margin}
 
 
 class Rows(NamedTuple):
@@ -113,7 +94,7 @@ def choice_task(
         loss=functools.partial(loss, architecture, training),
         count=len(sizes),
         sizes=lambda chosen: [sizes[index] for index in chosen],
-        largest=Shape(*np.max(sizes, axis=0).tolist()),
+        largest=largest(sizes),
         rows=rows,
         seed=seed,
     )

@@ -1,53 +1,28 @@
-"""Stage 2: next-sentence prediction, masked words and the denoising of events (DAE)."""
+"""Stage 2 (§4.2): next-sentence prediction, masked words and the denoising of events (DAE)."""
 
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import nnx
 from jaxtyping import Array, Float, Int, Key, PyTree
 
-from coins_jax.core import trainer
-from coins_jax.core.batching import round_up
-from coins_jax.core.layers import MASKED, Dropout, Linear, contract, project
-from coins_jax.core.trainer import LAST_STEP_ONLY
-from coins_jax.core.work import Work
-from erec_jax import packing
-from erec_jax.bert import BertConfig, Encoder, Head, Table
-from erec_jax.corruption import Corrupted, corrupt, masked_count
-from erec_jax.packing import Inputs, Packed, Shape
-from erec_jax.sequences import NO_EVENT, Sequencer, Text
+from coins_jax.core.nn.layers import MASKED, Dropout, einsum
+from coins_jax.core.nn.work import Work
+from coins_jax.core.training import trainer
+from coins_jax.core.training.batching import round_up
+from coins_jax.core.training.trainer import LAST_STEP_ONLY
+from erec_jax.inputs import packing
+from erec_jax.inputs.corruption import Corrupted, corrupt, masked_count
+from erec_jax.inputs.packing import Inputs, Packed, Shape
+from erec_jax.inputs.sequences import NO_EVENT, Sequencer, Text
+from erec_jax.inputs.vocabulary import Ids
+from erec_jax.models.bert import BertConfig, Table
+from erec_jax.models.heads import Architecture, Pretrainer
+from erec_jax.objectives.training import Labelled, choice_error, make_task
 from erec_jax.settings import DaeLoss, Pretraining
-from erec_jax.training import Architecture, Labelled, choice_error, make_task
-from erec_jax.vocabulary import Ids
-
-
-class Pretrainer(nnx.Module):
-    def __init__(self, config: BertConfig, rngs: nnx.Rngs):
-        self.dtype = config.dtype
-        self.encoder = Encoder(config, rngs)
-        self.next_sentence = Linear(config.width, 2, "float32", rngs)
-        self.masked_words = Head(config, config.width, rngs)
-        # Of the masked words' logits.
-        self.bias = nnx.Param(jnp.zeros(config.vocab_size))
-        self.events = Head(config, config.event_width, rngs) if config.event_width else None
-
-    def word_logits(self, states: Float[Array, "rows n width"]) -> Float[Array, "rows n vocab"]:
-        flat = self.masked_words(jax.lax.collapse(states, 0, 2))
-        logits = project(flat, self.encoder.token_table[...], self.dtype) + self.bias[...]
-        return logits.reshape(*states.shape[:2], -1)
-
-    def scores(
-        self, inputs: Inputs, table: Table, dropout: Dropout
-    ) -> Float[Array, "rows sequences"]:
-        """How much likelier it is that the second sentence follows than that it does not."""
-        states = self.encoder(inputs, table, inputs.scored, dropout)
-        logits = self.next_sentence(self.encoder.pool(states))
-        return logits[..., 0] - logits[..., 1]
 
 
 class Targets(NamedTuple):
@@ -125,7 +100,7 @@ def pretraining_loss(
         truth = table[jnp.take_along_axis(rows.candidates, rows.events.labels, axis=1)]
         errors = ((model.events.dense(at_events) - truth) ** 2).sum(2)
         return loss + (errors * rows.events.weights).sum(1)
-    logits = contract("rse,rce->rsc", "float32", model.events(at_events), table[rows.candidates])
+    logits = einsum("rse,rce->rsc", "float32", model.events(at_events), table[rows.candidates])
     return loss + rows.events.cross_entropy(jnp.where(rows.candidates[:, None] > 0, logits, MASKED))
 
 

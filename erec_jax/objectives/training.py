@@ -4,56 +4,28 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import jax
 import numpy as np
 import optax
-from flax import nnx
-from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float, PyTree
 
-from coins_jax.core import layers, optimizers, trainer
-from coins_jax.core.batching import batch_indices, bucket, windows
-from coins_jax.core.layers import Dropout
-from coins_jax.core.passes import Hardware, map_rows
-from erec_jax import packing
-from erec_jax.bert import BertConfig, Table
-from erec_jax.packing import Inputs, Packed, Shape
-from erec_jax.sequences import Joined
+from coins_jax.core.nn import kernels, layers
+from coins_jax.core.nn.layers import Dropout
+from coins_jax.core.parallel.microbatches import Hardware, map_rows
+from coins_jax.core.training import optimizers, trainer
+from coins_jax.core.training.batching import Epochs, bucket, windows
+from erec_jax.inputs import packing
+from erec_jax.inputs.packing import Inputs, Packed, Shape
+from erec_jax.inputs.sequences import Joined
+from erec_jax.models.bert import Table
+from erec_jax.models.heads import Architecture
 from erec_jax.settings import EncoderTraining
 
 # The name under which the trainer keeps the one model.
 MODEL = "model"
 
 
-@dataclasses.dataclass(frozen=True)
-class Architecture:
-    """A kind of model that has `scores(inputs, table, dropout)`, and its shape."""
-
-    module: Callable[[BertConfig, nnx.Rngs], Any]
-    config: BertConfig
-
-    def bind(self, params: PyTree) -> Any:
-        return layers.bind(self.module, self.config, params)
-
-    @property
-    def shapes(self) -> PyTree:
-        return layers.shapes(self.module, self.config)
-
-    def start_from(self, trained: PyTree, seed: int) -> PyTree:
-        """The parameters that `trained` has. Only the others are drawn, and compiled."""
-        known = flatten_dict(trained)
-
-        def draw(seed: int) -> dict[tuple[str | int, ...], Array]:
-            fresh = flatten_dict(layers.random_params(self.module, self.config, seed))
-            return {path: value for path, value in fresh.items() if path not in known}
-
-        params = known | jax.jit(draw)(seed)
-        return unflatten_dict({path: params[path] for path in flatten_dict(self.shapes)})
-
-
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(kernels.jit, static_argnums=0)
 def _scores(
     architecture: Architecture, weights: tuple[PyTree, Table], inputs: Inputs
 ) -> Float[Array, "rows sequences"]:
@@ -78,7 +50,7 @@ def score(
         width = bucket(tokens, 128)
         groups.setdefault(Shape(width, width // 8, bucket(events, width // 4)), []).append(number)
     function = functools.partial(_scores, architecture)
-    params = params | {"encoder": layers.narrowed(params["encoder"], architecture.config.dtype)}
+    params = params | {"encoder": layers.cast_kernels(params["encoder"], architecture.config.dtype)}
     for shape, numbers in groups.items():
         for window in windows(numbers, 2048):
             packed = Packed([[sequences[number]] for number in window], shape)
@@ -135,23 +107,18 @@ def make_task(
     dev_every: int = 0,
 ) -> trainer.Task:
     """Trains on `count` examples. `rows` packs a step's choice of them; `sizes` measures it."""
-    steps_per_epoch = math.ceil(count / training.batch_size)
-    steps = training.epochs * steps_per_epoch
-    # Sampled with one seed, so that runs with other seeds share their compiled step.
-    sampled = range(min(steps, math.ceil(512 / training.batch_size)))
-    batches = [sizes(batch_indices(count, training.batch_size, 0, step)) for step in sampled]
+    epochs = Epochs(count, training.batch_size, training.epochs)
+    batches = list(map(sizes, epochs.sample(math.ceil(512 / training.batch_size))))
     shape, cpu_rows = packing.best_layout(batches, largest)
     return trainer.Task(
         loss=loss,
-        optimizer=make_optimizer(training, steps),
-        steps=steps,
-        batch=lambda step: {
-            MODEL: rows(batch_indices(count, training.batch_size, seed, step), shape, step)
-        },
+        optimizer=make_optimizer(training, epochs.steps),
+        steps=epochs.steps,
+        batch=lambda step: {MODEL: rows(epochs.batch(seed, step), shape, step)},
         max_rows=min(count, training.batch_size),
-        steps_per_epoch=steps_per_epoch,
+        steps_per_epoch=epochs.steps_per_epoch,
         dev=lambda params, hardware: {MODEL: float(dev_error(params[MODEL], hardware))},
-        dev_every=dev_every or steps_per_epoch,
+        dev_every=dev_every or epochs.steps_per_epoch,
         seed=seed,
         work=lambda rows: rows.work,
         dtype=architecture.config.dtype,

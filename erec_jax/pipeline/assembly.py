@@ -8,55 +8,64 @@ from typing import Any
 from etils.epath import Path
 
 import coins_jax.core
-from coins_jax.core import configs, files, registry
+from coins_jax.core import config_files, configs, registry
 from coins_jax.core.errors import UserError
-from coins_jax.core.passes import Hardware
-from coins_jax.core.pipeline import Pipeline
-from coins_jax.core.runtime import resolve_dtype
-from coins_jax.core.stages import HISTORY, PREDICTIONS, TEST, TOKENIZER, Stage
-from erec_jax import methods, report
-from erec_jax.corpus_stages import Corpus, write_vectors
+from coins_jax.core.io import files
+from coins_jax.core.nn.work import TRAINING_COST
+from coins_jax.core.parallel.microbatches import Hardware
+from coins_jax.core.text.leaks import digests
+from coins_jax.core.workflow.pipeline import Pipeline
+from coins_jax.core.workflow.stages import HISTORY, PREDICTIONS, TEST, TOKENIZER, Stage
+from erec_jax import methods
 from erec_jax.data.questions import question_to_json
+from erec_jax.data.records import keys_of
 from erec_jax.data.splits import Splits, build_splits, with_sample
 from erec_jax.graph.vectors import Vectors, read_vectors
-from erec_jax.model_stages import ModelStages
-from erec_jax.origin import find_origin, open_earlier_run
-from erec_jax.run import (
-    EMBEDDINGS,
+from erec_jax.inputs.sequences import Sequencer
+from erec_jax.models.heads import Architecture, Chooser
+from erec_jax.pipeline import report
+from erec_jax.pipeline.corpus_stages import Corpus, vectors_stage, write_vectors
+from erec_jax.pipeline.model_stages import ModelStages
+from erec_jax.pipeline.origin import find_origin
+from erec_jax.pipeline.prediction import open_store
+from erec_jax.pipeline.workdir import (
     FINE_TUNING,
     INTERMEDIATE,
     PRETRAINING,
     VECTORS,
-    Kind,
-    Run,
-    digests,
+    Encoding,
+    Setup,
 )
-from erec_jax.sequences import Sequencer
 from erec_jax.settings import CHOICE_STAGES, INPUTS, LAST_STAGE, Settings
 
-# For the time estimate: a backward pass costs two forward ones.
-TRAINING_COST, USUAL_PAIR_TOKENS = 3, 22
+# For the time estimate.
+USUAL_PAIR_TOKENS = 22
 
 
 def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipeline:
-    settings = with_sample(configs.build(Settings, values))
+    settings = with_sample(config_files.to_settings(Settings, "erec", values))
     method = methods.find(settings.method)
     hardware, splits = Hardware.of(settings, devices), build_splits(settings)
-    earlier = open_earlier_run(settings, splits, hardware) if settings.init_from else None
+    origin = find_origin(settings, splits, workdir, hardware)
+    earlier = origin.workdir
     corpus = (
         Corpus(settings, workdir, splits, method) if method.learns_from and not earlier else None
     )
-    origin = find_origin(settings, splits, earlier)
     stored = dataclasses.asdict(settings)
-    bert = dataclasses.replace(origin.bert, dropout=settings.dropout, remat=settings.remat)
-    run = Run(workdir, Kind.of(stored), bert, origin.vocabulary, hardware)
-    job, tokens = ModelStages(settings, run, splits, origin), _measure(settings, run, splits)
+    setup, store = Setup.of(stored, origin.bert, origin.vocabulary), open_store(workdir, hardware)
+    job = ModelStages(settings, setup, store, splits, origin, lambda: setup.stored_encoding(store))
+    bert, tokens = setup.bert, _measure(settings, setup.sequencer(None), splits)
 
     def vectors() -> Vectors:
-        return corpus.stand_in() if corpus else read_vectors(Path(settings.init_from) / VECTORS)
+        return corpus.stand_in() if corpus else read_vectors((earlier or workdir) / VECTORS)
 
-    dry = dataclasses.replace(job, run=dataclasses.replace(run, stand_in=vectors))
-    pipeline = corpus.stages() if corpus else []
+    # A dry run has no embeddings stage behind it.
+    def stand_in() -> Encoding:
+        return setup.encoding(vectors() if method.has_events else None, hardware.mesh)
+
+    dry = dataclasses.replace(job, encode=stand_in)
+    pipeline = origin.base.stages(store, Architecture(Chooser, bert).shapes) if bert.rank else []
+    pipeline += corpus.stages() if corpus else []
     if corpus:
         pairs, stage = corpus.pair_count(), settings.pretraining
         probes = 1 + pairs // (stage.batch_size * (stage.probe_every or pairs))
@@ -66,26 +75,26 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
                 PRETRAINING,
                 job.pretrain,
                 cost,
-                rehearsal=lambda: dry.pretraining(corpus.sample).trainer,
+                dry_trainer=lambda: dry.pretraining(corpus.sample).trainer,
                 ignores=CHOICE_STAGES,
             )
         )
     elif earlier and method.has_events:
         found = vectors()
-        pipeline.append(Stage(EMBEDDINGS, lambda _: write_vectors(workdir, lambda: found)))
+        pipeline.append(vectors_stage(workdir, lambda _: write_vectors(workdir, lambda: found)))
     if splits.choices and splits.report["inputs"]["choices"] != origin.choices:
         pipeline.append(
             Stage(
                 INTERMEDIATE,
                 job.train_on_choices,
                 settings.intermediate.epochs * TRAINING_COST * tokens["choices"],
-                rehearsal=lambda: dry.intermediate().trainer,
+                dry_trainer=lambda: dry.intermediate().trainer,
                 ignores=LAST_STAGE,
             )
         )
     cost = settings.fine_tuning.epochs * (TRAINING_COST * tokens["train"] + tokens["dev"])
     pipeline += [
-        Stage(FINE_TUNING, job.fine_tune, cost, rehearsal=lambda: dry.fine_tuning().trainer),
+        Stage(FINE_TUNING, job.fine_tune, cost, dry_trainer=lambda: dry.fine_tuning().trainer),
         Stage("evaluation", job.evaluate, tokens["test"], outputs=(PREDICTIONS,)),
     ]
 
@@ -97,40 +106,45 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
         # `auto` and what it stands for are the same run.
         return configs.identity(settings, INPUTS, hashes) | {"pooling": bert.pooling}
 
-    trained = splits.train + splits.choices
     history = {
-        "trained": sorted(digests(key for question in trained for key in question.keys)),
-        "choices": sorted(digests(p.key for q in splits.choices for p in q.revealing_pairs())),
-        "chosen_on": sorted(digests(key for question in splits.dev for key in question.keys)),
+        "trained": sorted(digests(keys_of(splits.train + splits.choices))),
+        "choices": sorted(digests(keys_of(splits.choices))),
+        "pairs": sorted(origin.pairs),
+        "chosen_on": sorted(digests(keys_of(splits.dev))),
         "held_out": sorted(digests(splits.held_out)),
     }
     return Pipeline(
         stages=pipeline,
-        config={"system": "erec", "settings": stored, "architecture": dataclasses.asdict(bert)},
+        config={
+            "system": "erec",
+            "settings": stored,
+            "architecture": dataclasses.asdict(bert),
+            "base": origin.base.reference,
+            "earlier_runs": origin.earlier_runs,
+        },
         identity=identity,
-        defaults=configs.defaults(settings),
+        require_origin=origin.require,
         texts={
-            TOKENIZER: run.vocabulary.tokenizer.to_str,
+            TOKENIZER: setup.vocabulary.tokenizer.to_str,
             HISTORY: lambda: files.to_line(history),
             TEST: lambda: "".join(files.to_line(question_to_json(q)) for q in splits.test),
         },
         run={key: stored[key] for key in ("method", "task", "seed", "upstream_seed", "tagger")}
-        | {"dtype": resolve_dtype(settings.dtype)},
+        | {"dtype": bert.dtype},
         data=splits.report | {"inputs": inputs},
-        packages=[pathlib.Path(file).parent for file in (__file__, coins_jax.core.__file__)],
+        packages=[pathlib.Path(__file__).parents[1], pathlib.Path(coins_jax.core.__file__).parent],
         weights=bert.layers * bert.width * (4 * bert.width + 2 * bert.inner_width),
         report=report.render,
         plugins=registry.foreign_sources(type(method)),
     )
 
 
-def _measure(settings: Settings, run: Run, splits: Splits) -> dict[str, int]:
+def _measure(settings: Settings, plain: Sequencer, splits: Splits) -> dict[str, int]:
     """The tokens of each split. Refuses lengths and questions that the model cannot read."""
-    window, shortest = run.bert.window, run.vocabulary.markers + 2
+    window, shortest = plain.window, plain.vocabulary.markers + 2
     for key in (PRETRAINING, INTERMEDIATE, settings.task):
         if (length := getattr(settings, key).length) and not shortest <= length <= window:
             raise UserError(f"{key}.length={length} is not allowed; give {shortest} to {window}")
-    plain = Sequencer(run.vocabulary, window, None, settings.tagger, settings.alignment)
     encoded = {
         "train": plain.questions(splits.train, settings.fine_tuning.length),
         "choices": plain.questions(splits.choices, settings.intermediate.length),

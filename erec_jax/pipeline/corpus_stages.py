@@ -10,24 +10,26 @@ from typing import Any, NamedTuple
 import numpy as np
 from etils.epath import Path
 
-from coins_jax.core import files, hosts, shards, stages
-from coins_jax.core.batching import windows
 from coins_jax.core.errors import UserError
+from coins_jax.core.io import files
+from coins_jax.core.io.reading import data_files
+from coins_jax.core.parallel import hosts, shards
 from coins_jax.core.progress import counted
-from coins_jax.core.stages import SHARDS, Stage
-from coins_jax.core.tables import data_files
+from coins_jax.core.training.batching import windows
+from coins_jax.core.workflow import stages
+from coins_jax.core.workflow.stages import SHARDS, Stage
+from erec_jax.data.events import Event, find_events
 from erec_jax.data.nli import sample_nli
 from erec_jax.data.pairs import PairStream, pair_files
 from erec_jax.data.records import Pair
 from erec_jax.data.splits import Splits
-from erec_jax.events import Event, find_events
 from erec_jax.graph.edge_files import read_graph
 from erec_jax.graph.edges import Graph, count_verb_edges, write_edges
 from erec_jax.graph.embedding import embed, rough_seconds
 from erec_jax.graph.skipgram import Snapshots
 from erec_jax.graph.vectors import Vectors, read_vectors
 from erec_jax.methods import Method
-from erec_jax.run import EMBEDDINGS, VECTORS
+from erec_jax.pipeline.workdir import EMBEDDINGS, VECTORS
 from erec_jax.settings import CHOICE_STAGES, GRAPH_PATHS, Settings
 
 logger = logging.getLogger(__name__)
@@ -39,7 +41,7 @@ TAGGED_BYTES_PER_SECOND, USUAL_VERBS = 4e5, 2000
 # Pairs in a shard, for stage 2 and for the graph.
 TAGGED_AT_ONCE, COUNTED_AT_ONCE = 4096, 50_000
 # The settings that the stages up to some point do not depend on.
-_BEFORE_BERT = (*CHOICE_STAGES, "pretraining", "dropout")
+_BEFORE_BERT = (*CHOICE_STAGES, "pretraining", "dropout", "adapters")
 _BEFORE_EMBEDDINGS = (*_BEFORE_BERT, "embedding", "upstream_seed")
 _BEFORE_GRAPH = (*_BEFORE_EMBEDDINGS, *(f"data.{name}" for name in GRAPH_PATHS))
 
@@ -71,6 +73,11 @@ def write_vectors(workdir: Path, make: Callable[[], Vectors]) -> dict[str, int]:
         return {"nodes": len(vectors.names), "nodes_left_out": len(vectors.left_out)}
 
     return hosts.on_leader(write)
+
+
+def vectors_stage(workdir: Path, work: Callable[[Path], Mapping[str, Any]], **more: Any) -> Stage:
+    verify = functools.partial(read_vectors, workdir / VECTORS)
+    return Stage(EMBEDDINGS, work, outputs=(VECTORS,), verify=verify, **more)
 
 
 @dataclasses.dataclass
@@ -160,7 +167,14 @@ class Corpus:
         """Faults in the inputs are found here, before a workdir is tied to them."""
         settings, data = self.settings, self.settings.data
         pipeline = [
-            Stage(EVENTS, self._tag, seconds=self.pair_count() / 2000, ignores=_BEFORE_GRAPH)
+            Stage(
+                EVENTS,
+                self._tag,
+                seconds=self.pair_count() / 2000,
+                ignores=_BEFORE_GRAPH,
+                outputs=(PAIRS,),
+                verify=lambda: read_tagged(self.workdir),
+            )
         ]
         if not self.method.has_events:
             return pipeline
@@ -175,8 +189,8 @@ class Corpus:
         if data.embeddings:
             return [
                 *pipeline,
-                Stage(
-                    EMBEDDINGS,
+                vectors_stage(
+                    self.workdir,
                     lambda _: write_vectors(self.workdir, lambda: self._vectors),
                     ignores=_BEFORE_BERT,
                 ),
@@ -190,12 +204,14 @@ class Corpus:
                     self._build_graph,
                     seconds=size / TAGGED_BYTES_PER_SECOND,
                     ignores=_BEFORE_EMBEDDINGS,
+                    outputs=(EDGES,),
+                    verify=lambda: read_graph(str(self.workdir / EDGES)),
                 )
             )
         return [
             *pipeline,
-            Stage(
-                EMBEDDINGS,
+            vectors_stage(
+                self.workdir,
                 self._embed,
                 seconds=rough_seconds(nodes, settings.embedding),
                 ignores=_BEFORE_BERT,

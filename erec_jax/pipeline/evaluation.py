@@ -5,38 +5,40 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from coins_jax.core.batching import windows
-from coins_jax.core.files import hash_texts
+from coins_jax.core.io.files import hash_texts
 from coins_jax.core.progress import progress
-from coins_jax.core.statistics import Section
+from coins_jax.core.reporting.statistics import Section
+from coins_jax.core.training.batching import windows
 from erec_jax.data.records import Question
-from erec_jax.explanations import add_effects, require_events
-from erec_jax.run import Run
+from erec_jax.pipeline.explanations import add_effects, require_events
+from erec_jax.pipeline.prediction import Prediction, Predictor
 
 logger = logging.getLogger(__name__)
 
 # Questions that are packed together, and then written out.
 WINDOW = 256
-Prediction = dict[str, Any]
 
 
 def in_windows(
-    run: Run, questions: Iterable[Question], explain: bool
+    predictor: Predictor, questions: Iterable[Question], explain: bool
 ) -> Iterator[list[Prediction]]:
     if explain:
-        require_events(run)
+        require_events(predictor)
     for window in windows(questions, WINDOW):
-        predictions = run.predict(window)
+        predictions = predictor.predict(window)
         if explain:
-            add_effects(run, window, predictions)
+            add_effects(predictor, window, predictions)
         yield predictions
 
 
 def predict(
-    run: Run, questions: Iterable[Question], total: int | None = None, explain: bool = False
+    predictor: Predictor,
+    questions: Iterable[Question],
+    total: int | None = None,
+    explain: bool = False,
 ) -> Iterator[Prediction]:
     with progress("predict", total, "question") as bar:
-        for predictions in in_windows(run, questions, explain):
+        for predictions in in_windows(predictor, questions, explain):
             bar.update(len(predictions))
             with bar.external_write_mode():
                 yield from predictions
@@ -76,7 +78,7 @@ def sections(
 
 
 def evaluate(
-    run: Run, questions: Sequence[Question], predictions: Sequence[Prediction]
+    questions: Sequence[Question], predictions: Sequence[Prediction], has_events: bool
 ) -> dict[str, Any]:
     """Scores under `test` and their `intervals`, both empty for questions without answers."""
     results: dict[str, Any] = {"test": {}, "intervals": {"test": {}}}
@@ -87,7 +89,7 @@ def evaluate(
             right, len(questions)
         )
         results["outputs"]["right"] = right
-    if run.method.has_events:
+    if has_events:
         known = (event["in_graph"] for each in predictions for event in each["events"])
         results["coverage"] = coverage("test questions", collections.Counter(known))
     return results

@@ -7,27 +7,30 @@ from typing import Any
 
 import numpy as np
 
+from coins_jax.core import configs
 from coins_jax.core.errors import UserError
-from coins_jax.core.words import lemma
-from erec_jax.choice import Chooser
+from coins_jax.core.text.sentences import clean
+from coins_jax.core.text.words import lemma
 from erec_jax.data.records import Question
 from erec_jax.graph.vectors import Vectors
-from erec_jax.run import Run
-from erec_jax.sequences import Joined, Text
-from erec_jax.training import Architecture, score
+from erec_jax.inputs.sequences import Joined, Text
+from erec_jax.models.heads import Architecture, Chooser
+from erec_jax.objectives.training import score
+from erec_jax.pipeline.prediction import Predictor
 
 
-def require_events(run: Run) -> Vectors:
-    if run.sequencer.vectors is None:
-        raise UserError(f"method={run.kind.method} has no events; use a model of method=erec")
-    return run.sequencer.vectors
+def require_events(predictor: Predictor) -> Vectors:
+    if (vectors := predictor.encoding.sequencer.vectors) is None:
+        method = predictor.setup.method_name
+        raise UserError(f"method={method} has no events; use a model of method=erec")
+    return vectors
 
 
 def add_effects(
-    run: Run, questions: Sequence[Question], predictions: Sequence[dict[str, Any]]
+    predictor: Predictor, questions: Sequence[Question], predictions: Sequence[dict[str, Any]]
 ) -> None:
     """Gives each event its `effects`: each score, less that score without the event's vector."""
-    sequencer = run.sequencer
+    sequencer, config, table = predictor.encoding
     texts = sequencer.texts(text for q in questions for text in (q.premise, *q.choices))
 
     def alternatives(question: Question, parts: dict[str, Text]) -> list[Joined]:
@@ -46,8 +49,8 @@ def add_effects(
             variants.append(alternatives(question, parts | {event["part"]: without[text]}))
 
     # An effect is often smaller than bfloat16's rounding.
-    exact = Architecture(Chooser, dataclasses.replace(run.config, dtype="float32"))
-    scores = iter(score(exact, run.params, run.table, variants, run.hardware))
+    exact = Architecture(Chooser, dataclasses.replace(config, dtype="float32"))
+    scores = iter(score(exact, predictor.params, table, variants, predictor.hardware))
     for question, prediction in zip(questions, predictions, strict=True):
         whole = next(scores)
         for event in prediction["events"]:
@@ -58,14 +61,12 @@ def add_effects(
 
 def neighbours(vectors: Vectors, word: str, count: int) -> list[dict[str, Any]]:
     """By cosine, nearest first. `word` is a node, or a form of a verb that is one."""
-    if count < 1:
-        raise UserError(f"count={count} is not allowed; give a whole number, at least 1")
-    word = word.strip()
+    count, word = configs.checked(configs.Positive, "count", count), clean(str(word))
     if (row := vectors.row(word)) is None:
         row = vectors.row(lemma(word.lower(), "VERB", guess=True) if word else "")
     if row is None:
         raise UserError(f"{word!r} is no event of this graph; try one such as {vectors.names[0]!r}")
     cosines = vectors.vectors @ vectors.vectors[row]
     others = (at for at in np.argsort(-cosines, kind="stable") if at != row)
-    nearest = itertools.islice(others, count)
+    nearest = itertools.islice(others, min(count, len(cosines)))
     return [{"event": vectors.names[at], "cosine": float(cosines[at])} for at in nearest]

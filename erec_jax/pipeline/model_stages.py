@@ -10,20 +10,25 @@ import optax
 from etils.epath import Path
 from jaxtyping import PyTree
 
-from coins_jax.core import files, hosts
-from coins_jax.core.stages import COUNTS, PREDICTIONS
-from coins_jax.core.trainer import LAST_STEP_ONLY, Task, Trainer
-from erec_jax import evaluation
-from erec_jax.choice import Chooser, choice_task, with_scorer
-from erec_jax.corpus_stages import Tagged, read_tagged
+from coins_jax.core.io import files
+from coins_jax.core.nn import adapters
+from coins_jax.core.parallel import hosts
+from coins_jax.core.training.trainer import LAST_STEP_ONLY, Task, Trainer
+from coins_jax.core.workflow.models import ModelStore
+from coins_jax.core.workflow.stages import COUNTS, PREDICTIONS
 from erec_jax.data.records import Question
 from erec_jax.data.splits import Splits
-from erec_jax.methods import Material
-from erec_jax.origin import Origin, upstream_params, upstream_stage
-from erec_jax.run import Run
-from erec_jax.sequences import Text
+from erec_jax.inputs.sequences import Sequencer, Text
+from erec_jax.methods import StageTwoData
+from erec_jax.models.heads import Architecture, Chooser, with_scorer
+from erec_jax.objectives.choice import choice_task
+from erec_jax.objectives.training import MODEL, Labelled
+from erec_jax.pipeline import evaluation
+from erec_jax.pipeline.corpus_stages import Tagged, read_tagged
+from erec_jax.pipeline.origin import Origin, upstream_params, upstream_stage
+from erec_jax.pipeline.prediction import Predictor
+from erec_jax.pipeline.workdir import Encoding, Setup
 from erec_jax.settings import ChoiceTraining, Settings
-from erec_jax.training import MODEL, Architecture, Labelled
 
 logger = logging.getLogger(__name__)
 
@@ -48,25 +53,29 @@ class Prepared:
 @dataclasses.dataclass(frozen=True)
 class ModelStages:
     settings: Settings
-    run: Run
+    setup: Setup
+    store: ModelStore
     splits: Splits
     origin: Origin
+    # Called once the stage that makes the event vectors is done.
+    encode: Callable[[], Encoding]
 
     def pretrain(self, folder: Path) -> dict[str, Any]:
-        return self.pretraining(read_tagged(self.run.workdir)).train(self.origin.params, folder)
+        return self.pretraining(read_tagged(self.store.workdir)).train(self.origin.params, folder)
 
     def pretraining(self, found: Tagged) -> Prepared:
-        run, settings = self.run, self.settings
-        texts = run.sequencer.texts([text for pair in found.pairs for text in pair], found.verbs)
+        (sequencer, config, table), method = self.encode(), self.setup.method
+        settings = self.settings
+        texts = sequencer.texts([text for pair in found.pairs for text in pair], found.verbs)
         pairs = [(texts[first], texts[second]) for first, second in found.pairs]
-        cut = run.sequencer.count_cut(pairs, settings.pretraining.length)
-        report = self._report("stage 2 pairs", texts.values(), cut)
-        task = run.method.stage_two(
-            Material(
-                settings, run.config, run.table, run.sequencer, pairs, found.labels, self._dev()
+        cut = sequencer.count_cut(pairs, settings.pretraining.length)
+        report = self._report("stage 2 pairs", sequencer, texts.values(), cut)
+        task = method.stage_two(
+            StageTwoData(
+                settings, config, table, sequencer, pairs, found.labels, self._dev(sequencer)
             )
         )
-        return self._prepared(Architecture(run.method.model, run.config), task, report)
+        return self._prepared(Architecture(method.model, config), task, report)
 
     def train_on_choices(self, folder: Path) -> dict[str, Any]:
         return self.intermediate().train(self._latest_params, folder)
@@ -85,19 +94,25 @@ class ModelStages:
         return self._choosing(self.splits.train, stage, self.settings.seed)
 
     def _latest_params(self) -> PyTree:
-        params = upstream_params(self.run) if upstream_stage(self.run) else self.origin.params()
+        params = (
+            upstream_params(self.setup, self.store)
+            if upstream_stage(self.store.workdir)
+            else self.origin.params()
+        )
         return with_scorer(params) if self.settings.keep_head else params
 
     def _choosing(
         self, questions: Sequence[Question], stage: ChoiceTraining, seed: int, **changes: Any
     ) -> Prepared:
         """`changes` are to the trainer's task."""
-        run = self.run
-        encoded = run.sequencer.questions(questions, stage.length)
-        report = self._report("training questions", encoded.texts.values(), encoded.pairs_cut)
+        (sequencer, config, table), method = self.encode(), self.setup.method
+        encoded = sequencer.questions(questions, stage.length)
+        report = self._report(
+            "training questions", sequencer, encoded.texts.values(), encoded.pairs_cut
+        )
         train = Labelled(encoded.alternatives, [question.answer for question in questions])
-        task = choice_task(run.config, run.table, stage, train, self._dev(), seed, run.method.loss)
-        chooser = Architecture(Chooser, run.config)
+        task = choice_task(config, table, stage, train, self._dev(sequencer), seed, method.loss)
+        chooser = Architecture(Chooser, config)
 
         def averaged(params: dict[str, PyTree]) -> dict[str, PyTree]:
             start = chooser.start_from(self._latest_params(), seed)
@@ -108,26 +123,30 @@ class ModelStages:
         return self._prepared(chooser, dataclasses.replace(task, **changes), report)
 
     def evaluate(self, folder: Path) -> dict[str, Any]:
-        questions = self.splits.test
-        predictions = list(evaluation.predict(self.run, questions, len(questions)))
-        hosts.on_leader(lambda: files.write_lines(self.run.workdir / PREDICTIONS, predictions))
+        questions, predictor = self.splits.test, Predictor.of(self.setup, self.store)
+        predictions = list(evaluation.predict(predictor, questions, len(questions)))
+        hosts.on_leader(lambda: files.write_lines(self.store.workdir / PREDICTIONS, predictions))
         sections = evaluation.sections(questions, predictions)
         hosts.on_leader(lambda: files.write_lines(folder / COUNTS, [sections]))
-        return evaluation.evaluate(self.run, questions, predictions)
+        return evaluation.evaluate(questions, predictions, self.setup.method.has_events)
 
-    def _dev(self) -> Labelled:
+    def _dev(self, sequencer: Sequencer) -> Labelled:
         questions = self.splits.dev
-        encoded = self.run.sequencer.questions(questions)
+        encoded = sequencer.questions(questions)
         return Labelled(encoded.alternatives, [question.answer for question in questions])
 
-    def _report(self, what: str, texts: Iterable[Text], cut: int) -> dict[str, Any]:
+    def _report(
+        self, what: str, sequencer: Sequencer, texts: Iterable[Text], cut: int
+    ) -> dict[str, Any]:
         if cut:
             logger.info("%s: %s pair(s) cut to the length that is set", what, f"{cut:,}")
-        if not self.run.method.has_events:
+        if not self.setup.method.has_events:
             return {"pairs_cut": cut}
-        found = (self.run.sequencer.in_graph(verb.lemma) for text in texts for verb in text.verbs)
+        found = (sequencer.in_graph(verb.lemma) for text in texts for verb in text.verbs)
         return {"pairs_cut": cut, "coverage": evaluation.coverage(what, collections.Counter(found))}
 
     def _prepared(self, architecture: Architecture, task: Task, report: dict[str, Any]) -> Prepared:
-        trainer = Trainer(task, {MODEL: architecture.shapes}, self.run.hardware)
+        optimizer = adapters.boosted(task.optimizer, self.settings.adapters)
+        task = dataclasses.replace(task, optimizer=optimizer)
+        trainer = self.store.trainer(task, {MODEL: architecture.shapes})
         return Prepared(architecture, trainer, report)

@@ -3,26 +3,32 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 from etils.epath import Path
 from jaxtyping import PyTree
 
-from coins_jax.core import files, stages
 from coins_jax.core.errors import UserError
-from coins_jax.core.passes import Hardware
-from coins_jax.core.stages import HISTORY
-from erec_jax import methods, pretrained
-from erec_jax.bert import BertConfig
-from erec_jax.choice import Chooser
-from erec_jax.cloze import Cloze
-from erec_jax.corpus_stages import read_tagged
+from coins_jax.core.io import files
+from coins_jax.core.nn import parameters
+from coins_jax.core.parallel.microbatches import Hardware
+from coins_jax.core.text.leaks import digests
+from coins_jax.core.training import checkpoints
+from coins_jax.core.workflow import origins, stages
+from coins_jax.core.workflow.models import Base, ModelStore
+from erec_jax import methods
 from erec_jax.data.splits import Splits
-from erec_jax.run import INTERMEDIATE, PRETRAINING, Run, digests
+from erec_jax.inputs.cloze import Cloze
+from erec_jax.inputs.vocabulary import Vocabulary
+from erec_jax.models import pretrained
+from erec_jax.models.bert import BertConfig
+from erec_jax.models.heads import Architecture, Chooser
+from erec_jax.objectives.training import MODEL
+from erec_jax.pipeline.corpus_stages import EVENTS, read_tagged
+from erec_jax.pipeline.prediction import open_store
+from erec_jax.pipeline.workdir import INTERMEDIATE, PRETRAINING, Setup, history
 from erec_jax.settings import Settings
-from erec_jax.training import Architecture
-from erec_jax.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -34,61 +40,98 @@ class Origin(NamedTuple):
     vocabulary: Vocabulary
     params: Callable[[], PyTree]
     hash: Callable[[], str]
+    base: Base
     # The hash of the `data.choices` that it has trained on, if any.
     choices: str = ""
+    # Refuses it if its weights are gone or damaged.
+    require: Callable[[], object] = lambda: None
+    # For `init_from`: that run's folder, digests of the pairs that it saw, and its lineage.
+    workdir: Path | None = None
+    pairs: Collection[str] = ()
+    earlier_runs: Sequence[Mapping[str, Any]] = ()
 
 
-def open_earlier_run(settings: Settings, splits: Splits, hardware: Hardware) -> Run:
-    workdir = Path(settings.init_from).expanduser()
+def _earlier_setup(settings: Settings, workdir: Path) -> Setup:
     stored = stages.read_run_config(workdir, "erec")["settings"]
-    has_choices = stored["data"].get("choices")
+    has_choices = stored["data"]["choices"]
     if not (methods.find(stored["method"]).learns_from or has_choices) or stored["init_from"]:
         raise UserError(
             f"init_from={workdir} did not run stage 2 or train on data.choices before its "
             "fine-tuning, or had an init_from itself; name another workdir"
         )
-    for key in ("method", "tagger", "alignment", "upstream_seed"):
-        if stored[key] != getattr(settings, key):
-            raise UserError(f"init_from={workdir} has {key}={stored[key]}; set the same here")
-    earlier = Run.open(workdir, INTERMEDIATE if has_choices else PRETRAINING, hardware=hardware)
+    origins.require_same(settings, stored, "method", "tagger", "alignment", "upstream_seed")
+    stages.require_finished(workdir, INTERMEDIATE if has_choices else PRETRAINING)
+    earlier = Setup.read(workdir)
     if settings.pooling not in ("auto", theirs := earlier.bert.pooling):
         raise UserError(f"init_from={workdir} has pooling={theirs}; set the same here")
-    chosen_on = earlier.history("chosen_on")
+    return earlier
+
+
+def _require_no_leak(workdir: Path, earlier: Setup, splits: Splits) -> None:
+    chosen_on = history(workdir, "chosen_on")
     for question in splits.test:
         if not chosen_on.isdisjoint(digests(question.keys)):
             raise UserError(
                 f"{question.where}: init_from chose its checkpoint by this test question; "
                 "keep that run's split, or train without init_from"
             )
-    if not digests(splits.held_out) <= earlier.history("held_out"):
-        trained = trained_pairs(earlier)
+    if not digests(splits.held_out) <= history(workdir, "held_out"):
+        trained = trained_pairs(workdir)
         for question in splits.dev + splits.test:
-            if not trained.isdisjoint(digests(pair.key for pair in question.revealing_pairs())):
+            if not trained.isdisjoint(digests(question.keys)):
                 raise UserError(
                     f"{question.where}: init_from trained on a pair of this dev or test question; "
                     "remove the question, or train without init_from"
                 )
         if earlier.method.has_events:
             logger.warning("The graph of init_from was built without leaving out these questions.")
-    return earlier
 
 
-def trained_pairs(run: Run) -> set[str]:
+def trained_pairs(workdir: Path) -> set[str]:
     """Digests of the pairs seen before fine-tuning. An export has these in place of their text."""
-    history = files.read_json(run.workdir / HISTORY)
-    found = {*history.get("choices", ()), *history.get("pairs", ())}
-    if "pairs" not in history and run.method.learns_from:
-        found |= digests(pair.key for pair in read_tagged(run.workdir).pairs)
+    found = history(workdir, "choices") | history(workdir, "pairs")
+    if stages.is_finished(workdir, EVENTS):
+        found |= digests(pair.key for pair in read_tagged(workdir).pairs)
     return found
 
 
-def find_origin(settings: Settings, splits: Splits, earlier: Run | None) -> Origin:
-    if earlier:
-        stage, params = upstream_stage(earlier), functools.partial(upstream_params, earlier)
-        digest = functools.partial(stages.outcome_hash, earlier.workdir, stage)
-        identity = stages.read_run_config(earlier.workdir)["identity"]
-        choices = identity.get("content of data.choices", "")
-        return Origin(earlier.bert, earlier.vocabulary, params, digest, choices)
+def find_origin(settings: Settings, splits: Splits, workdir: Path, hardware: Hardware) -> Origin:
+    def recall(digest: str, weights: Callable[[], NoReturn]) -> Origin:
+        own, base = Setup.read(workdir), Base.of_run(open_store(workdir, hardware))
+        origin = Origin(own.bert, own.vocabulary, weights, lambda: digest, base, require=weights)
+        if not settings.init_from:
+            return origin
+        choices = "" if stages.read_record(workdir, INTERMEDIATE) else _choices_hash(workdir)
+        return origin._replace(choices=choices, workdir=workdir, pairs=history(workdir, "pairs"))
+
+    find = functools.partial(_earlier, hardware=hardware) if settings.init_from else _published
+    return origins.find_or_recall(lambda: find(settings, splits), recall, workdir, settings)
+
+
+def _choices_hash(workdir: Path) -> str:
+    return stages.read_run_config(workdir)["identity"].get("content of data.choices", "")
+
+
+def _earlier(settings: Settings, splits: Splits, hardware: Hardware) -> Origin:
+    workdir = files.real(settings.init_from)
+    earlier, store = _earlier_setup(settings, workdir), open_store(workdir, hardware)
+    _require_no_leak(workdir, earlier, splits)
+    stage = upstream_stage(workdir)
+    return Origin(
+        earlier.bert,
+        earlier.vocabulary,
+        functools.partial(upstream_params, earlier, store),
+        functools.partial(stages.outcome_hash, workdir, stage),
+        Base.of_run(store),
+        _choices_hash(workdir),
+        functools.partial(checkpoints.trained, workdir, stage),
+        workdir,
+        trained_pairs(workdir),
+        origins.chain_from(workdir),
+    )
+
+
+def _published(settings: Settings, splits: Splits) -> Origin:
     origin = _untrained(settings, splits)
     # BERT scores best at [CLS], which its next-sentence head has learnt to read.
     suits_blank = origin.bert.family == "roberta" and settings.task == "copa"
@@ -108,20 +151,27 @@ def _untrained(settings: Settings, splits: Splits) -> Origin:
             (t for q in splits.train for t in (q.premise, *q.choices)), 1000
         )
         bert = BertConfig(vocabulary.size, layers=2, width=32, heads=2, inner_width=64)
-        return Origin(bert, vocabulary, dict, lambda: "random")
+
+        def frozen(shapes: PyTree) -> PyTree:
+            whole = Architecture(Chooser, bert).start_from({}, settings.upstream_seed)
+            return parameters.select(whole, parameters.frozen(shapes))
+
+        return Origin(bert, vocabulary, dict, lambda: "random", Base(copy=frozen))
     found = pretrained.find(settings.model)
-    return Origin(found.config, found.vocabulary, found.params, found.hash)
+    base = Base(found.reference if settings.adapters.rank else None)
+    return Origin(found.config, found.vocabulary, found.params, found.hash, base)
 
 
-def upstream_stage(run: Run) -> str:
-    """The last of the run's own finished stages that trained BERT before fine-tuning, if any."""
-    return next((s for s in (INTERMEDIATE, PRETRAINING) if stages.is_finished(run.workdir, s)), "")
+def upstream_stage(workdir: Path) -> str:
+    """The last of a run's own finished stages that trained BERT before fine-tuning, if any."""
+    return next((s for s in (INTERMEDIATE, PRETRAINING) if stages.is_finished(workdir, s)), "")
 
 
-def upstream_params(run: Run) -> PyTree:
+def upstream_params(setup: Setup, store: ModelStore) -> PyTree:
     """What the next stage keeps of that stage's model."""
-    if (stage := upstream_stage(run)) == INTERMEDIATE:
-        return run.trained(stage, Architecture(Chooser, run.config).shapes)
-    shapes = Architecture(run.method.model, run.config).shapes
-    kept = [*run.method.kept, *["next_sentence"] * run.kind.keep_head]
-    return run.trained(stage, {part: shapes[part] for part in kept if part in shapes})
+    config = setup.stored_encoding(store).config
+    if (stage := upstream_stage(store.workdir)) == INTERMEDIATE:
+        return store.trained(stage, MODEL, Architecture(Chooser, config).shapes)
+    shapes = Architecture(setup.method.model, config).shapes
+    kept = [*setup.method.kept, *["next_sentence"] * setup.keep_head]
+    return store.trained(stage, MODEL, {part: shapes[part] for part in kept if part in shapes})

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, Key, PyTree
 
-from coins_jax import gpt2, packing
+from coins_jax import packing
 from coins_jax.decoding import generate
-from coins_jax.gpt2 import GPT2
 from coins_jax.layouts import PAD
 from coins_jax.methods.coins import Coins
+from coins_jax.models.backbone import Backbone
 from coins_jax.recursion import Stepper
 from coins_jax.training import LanguageLoss
 
@@ -20,7 +20,7 @@ class SmoothedLoss(LanguageLoss):
     def __call__(
         self, params: PyTree, rows: packing.Rows, keys: Key[Array, " rows"] | None
     ) -> Float[Array, " rows"]:
-        model, words = gpt2.bind(self.config, params), self.config.vocab_size
+        model, words = self.config.bind(params), self.config.vocab_size
         logits = model.logits(packing.target_states(model, rows, keys))[..., :words]
         labels = optax.smooth_labels(jax.nn.one_hot(rows.labels, words), SMOOTHING)
         # The weights already hold the whole batch's denominator.
@@ -30,7 +30,7 @@ class SmoothedLoss(LanguageLoss):
 class FreshSentences(Stepper):
     def sentence(
         self,
-        model: GPT2,
+        model: Backbone,
         prompts: Int[Array, "stories length"],
         slots: Int[Array, "stories slots width"],
     ) -> Int[Array, "stories limit"]:

@@ -11,15 +11,15 @@ import pytest
 from runs import read
 
 import coins_jax
-from coins_jax import UserError, gpt2, layouts
+from coins_jax import UserError, layouts
 from coins_jax.cli import main
-from coins_jax.core import configs
-from coins_jax.core.cli import read_config
-from coins_jax.core.selfcheck import telling_params
+from coins_jax.core import config_files, configs
+from coins_jax.core.config_files import read_config
+from coins_jax.core.workflow.selfcheck import large_random_params
 from coins_jax.data.records import Story
 from coins_jax.data.silver import read_silver
 from coins_jax.data.splits import SAMPLE, History, build_corpus
-from coins_jax.likelihood import likelihoods
+from coins_jax.evaluation.likelihood import likelihoods
 from coins_jax.recursion import write
 from coins_jax.settings import Settings
 
@@ -37,8 +37,10 @@ def workdir(tiny_run):
 def model(workdir):
     """With weights whose output depends on the input, as the tiny run's hardly does."""
     model = coins_jax.load(workdir, batch_size=4)
-    model.params = jax.tree.map(np.asarray, telling_params(gpt2.shapes(model.run.config)))
-    model.method.models = (gpt2.for_decoding(model.run.config, model.params),) * 2
+    model.params = jax.tree.map(
+        np.asarray, large_random_params(model.method.backbones.config.shapes)
+    )
+    model.method.models = (model.method.backbones.config.for_decoding(model.params),) * 2
     return model
 
 
@@ -83,7 +85,7 @@ def test_a_given_rule_reaches_the_sentence_model_verbatim(model):
 
     # With both sets given, the sentence is the model's continuation of exactly that text.
     steered, *_ = model.complete([STORY] * 2, effect={3: [RULE, "x"]}, cause={3: "y"})
-    vocabulary, limits = model.run.vocabulary, model.run.settings.limits
+    vocabulary, limits = model.method.vocabulary, model.method.settings.limits
     marks, encode = vocabulary.marks, vocabulary.encode
     prompt = np.hstack(
         [
@@ -138,7 +140,7 @@ def test_the_n_best_are_distinct_ordered_and_keep_given_rules(model):
 def test_a_score_is_the_mean_log_probability_of_the_written_sentences(workdir, model):
     params, model = jax.tree.map(np.array, model.params), coins_jax.load(workdir, batch_size=4)
     # It writes whole words only, so that its text is encoded again as it was written.
-    vocabulary = model.run.vocabulary
+    vocabulary = model.method.vocabulary
     is_word = [
         token == vocabulary.marks.end
         or [*vocabulary.encode(vocabulary.decode(np.array([token])))] == [token]
@@ -146,12 +148,14 @@ def test_a_score_is_the_mean_log_probability_of_the_written_sentences(workdir, m
     ]
     params["final_norm"]["scale"][0], params["final_norm"]["bias"][0] = 0, 50
     params["token_table"][: vocabulary.size, 0] = is_word
-    model.method.models = (gpt2.for_decoding(model.run.config, params),) * 2
+    model.method.models = (model.method.backbones.config.for_decoding(params),) * 2
     given = {3: RULE, 4: RULE}
     best, _ = model.complete([STORY] * 2, effect=given, cause=given, n_best=2)
-    story, sequencer = Story("", tuple(best["story"]), (2, 3)), model.run.sequencer
+    story, sequencer = Story("", tuple(best["story"]), (2, 3)), model.method.sequencer
     examples = sequencer.joint_examples(story, [[[RULE]] * 2] * 2)["sentence"]
-    ((nll, tokens),) = likelihoods(model.run, params, [examples])
+    ((nll, tokens),) = likelihoods(
+        model.method.backbones.config, model.method.store.hardware, params, [examples]
+    )
     # Perplexity counts one [END] a story, and the score that of each sentence.
     assert best["score"] == pytest.approx(-nll / (tokens + 1), abs=2e-3)
 
@@ -171,7 +175,7 @@ def test_complete_takes_rules_from_flags_and_saves_the_memory(workdir, tmp_path,
     flags = ["--effect", 4, RULE, "--effect", 4, "x", f"--memory={tmp_path / 'm.npz'}"]
     found = command(capsys, "complete", f"--model={workdir}", f"--input={source}", *flags)
     assert found[1]["steps"][1]["effect"] == [RULE, "x"] and "memory" not in found[1]
-    arrays, vocabulary = np.load(tmp_path / "m.npz"), coins_jax.load(workdir).run.vocabulary
+    arrays, vocabulary = np.load(tmp_path / "m.npz"), coins_jax.load(workdir).method.vocabulary
     assert sorted(arrays) == ["mask_1", "mask_2", "states_1", "states_2"]
     assert arrays["states_2"].shape == (2, 64, 64)
     assert arrays["mask_2"][1, :32].sum() == len(vocabulary.join_rules([RULE, "x"]))
@@ -223,5 +227,5 @@ def test_a_config_object_is_the_run_that_the_flags_describe(workdir, tmp_path):
 
     config = coins_jax.get_config(method="seq2seq")
     config.training.epochs = 3
-    values = configs.resolve(config, {})
+    values = config_files.resolve(config, {})
     assert values == read_config("coins", {"method": "seq2seq", "training.epochs": 3})

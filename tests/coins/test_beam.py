@@ -11,7 +11,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from references import plain_beam_search
 
-from coins_jax.beam import Draws, Repeats, _top_k, beam_search
+from coins_jax.decoding.beam import (
+    Constraints,
+    Decoder,
+    Repeats,
+    Sampling,
+    Strategy,
+    _top_k,
+    beam_search,
+)
 from coins_jax.layouts import PAD, unpad
 
 VOCAB, END, ROWS = 4, 0, 5
@@ -34,9 +42,8 @@ def compiled_search(tables, active, *, width, limit, banned):
         return tables[rows[:, None], prefix], prefix, cache
 
     zeros, forbidden = jnp.zeros(ROWS, int), jnp.isin(jnp.arange(VOCAB), jnp.array(banned, int))
-    return beam_search(
-        step, (), zeros, zeros + 1, active, forbidden, end=END, width=width, limit=limit, tile=2
-    )
+    decoder = Decoder(step, zeros + 1, active, zeros, tile=2)
+    return beam_search(decoder, Constraints(END, limit, forbidden), Strategy(width))
 
 
 def search(tables, *, width, limit, banned=(), active=(True,) * ROWS):
@@ -84,9 +91,11 @@ def search_without_repeats(tables, known):
         prefix = prefix * VOCAB + tokens
         return tables[rows[:, None], prefix], prefix, cache
 
-    zeros, options = jnp.zeros(ROWS, int), {"end": END, "width": 3, "limit": 6, "tile": 2}
-    starts = zeros, zeros + 1, zeros == 0, jnp.zeros(VOCAB, bool)
-    return beam_search(step, (), *starts, **options, repeats=Repeats(known, 1.5))
+    zeros = jnp.zeros(ROWS, int)
+    constraints = Constraints(END, 6, jnp.zeros(VOCAB, bool), Repeats(known, 1.5))
+    return beam_search(
+        Decoder(step, zeros + 1, zeros == 0, zeros, tile=2), constraints, Strategy(3)
+    )
 
 
 @given(seeds)
@@ -145,7 +154,7 @@ def test_ranking_by_blocks_is_top_k_ties_included(seed, distinct):
 @pytest.mark.parametrize(("temperature", "top_p"), [(1, 1), (0.5, 1), (1, 0.65), (2, 0.01)])
 def test_samples_follow_the_tempered_nucleus_without_banned_tokens(temperature, top_p):
     probabilities, rows = np.array([0.04, 0.3, 0.06, 0.2, 0.1, 0.3]), 4000
-    draws = Draws(
+    sampling = Sampling(
         jax.random.split(jax.random.key(0), rows),
         *(jnp.full(rows, float(x)) for x in (temperature, top_p)),
     )
@@ -154,8 +163,8 @@ def test_samples_follow_the_tempered_nucleus_without_banned_tokens(temperature, 
         return jnp.broadcast_to(jnp.log(probabilities), (len(at), 1, 6)), state, cache
 
     first, active, banned = jnp.zeros(rows, int), jnp.ones(rows, bool), jnp.arange(6) == 5
-    options = {"end": 0, "width": 1, "limit": 1, "tile": None, "draws": draws}
-    tokens, scores = beam_search(step, None, None, first, active, banned, **options)
+    decoder, strategy = Decoder(step, first, active), Strategy(1, sampling=sampling)
+    tokens, scores = beam_search(decoder, Constraints(0, 1, banned), strategy)
 
     wanted = probabilities ** (1 / temperature) * [0, 1, 1, 1, 1, 0]
     order = np.argsort(-wanted)
@@ -177,8 +186,8 @@ def test_a_search_for_the_two_best_goes_on_after_the_best_is_certain():
         def step(at, position, tokens, state, cache):
             return table[tokens], state, cache
 
-        rows = jnp.zeros(1, int), jnp.ones(1, bool), jnp.zeros(3, bool)
-        found = beam_search(step, None, None, *rows, end=0, width=2, limit=3, tile=1, keep=keep)
+        decoder = Decoder(step, jnp.zeros(1, int), jnp.ones(1, bool), tile=1)
+        found = beam_search(decoder, Constraints(0, 3, jnp.zeros(3, bool)), Strategy(2, keep))
         return found.tokens[0, 1].tolist()
 
     assert (runner_up(1), runner_up(2)) == ([2, 0, -1, -1], [2, 2, 2, 0])

@@ -66,7 +66,13 @@ def test_the_run_says_what_it_used_and_shows_what_it_made(first_run):
     workdir, done = first_run
     assert done.stderr.startswith("No data named: using the bundled sample")
     assert "WARNING" not in done.stderr
-    for expected in ("written", "effect:", "bleu1", "upper bound", "coins-jax complete --model="):
+    for expected in (
+        "written",
+        "effect:",
+        "bleu1",
+        "saw the answer",
+        "coins-jax complete --model=",
+    ):
         assert expected in done.stdout
     results = read(workdir / "results.json")
     assert list(results["test"]) == [*TEXT_METRICS, "ppl", "ppl_oracle"]
@@ -78,7 +84,7 @@ def test_the_run_says_what_it_used_and_shows_what_it_made(first_run):
     assert results["stages"]["annotator"]["dev_loss"] < np.log(1000) - 2
     (log,) = workdir.glob("annotator/logs/*")
     assert b"speed/flop_utilisation" in log.read_bytes()
-    assert read(workdir / "config.json")["format_version"] == 1
+    assert read(workdir / "config.json")["format_version"] == 2
 
 
 def test_a_second_run_changes_nothing_even_on_another_mesh(first_run, run):
@@ -93,7 +99,11 @@ def test_other_settings_or_inputs_are_refused_by_name(workdir, refused, tmp_path
     assert "(seed was 0, now 1)" in refused(*train, "--config.seed=1")
     edited = tmp_path / "test.csv"
     edited.write_text((SAMPLE / "test.csv").read_text().replace("garage", "shed"))
-    named = [*STORIES, f"--config.data.glucose={SAMPLE}/rules.csv", f"--config.data.test={edited}"]
+    named = [
+        *STORIES[:2],
+        f"--config.data.glucose={SAMPLE}/rules.csv",
+        f"--config.data.test={edited}",
+    ]
     assert "(content of data.test was" in refused(*train, *named)
     assert snapshot(workdir) == before
 
@@ -215,12 +225,12 @@ def test_the_gpt2_baseline_learns_a_few_stories_by_heart(run, tmp_path):
     [
         (["--config.data.train=absent.csv"], "absent.csv: no such file"),
         ([f"--config.data.train={SAMPLE}/rules.csv"], "rules.csv:1: this is a table of GLUCOSE"),
-        ([*STORIES, f"--config.data.glucose={SAMPLE}/dev.csv"], "dev.csv: no GLUCOSE header"),
+        ([*STORIES, f"--config.data.glucose={SAMPLE}/dev.csv"], "dev.csv: no header"),
         ([*STORIES, f"--config.data.rules={SAMPLE}/dev.csv"], "dev.csv:1: "),
         (STORIES, "data.glucose is not set"),
         (STORIES[1:], "data.train is not set"),
         (["--config=coins:paper"], "data.train is not set"),
-        ([*STORIES, f"--config.data.train={SAMPLE}/test.csv"], "train split is empty"),
+        ([*STORIES[1:], f"--config.data.train={SAMPLE}/test.csv"], "train split is empty"),
         (
             ["--config.traning.epochs=1"],
             "unknown config key traning.epochs; did you mean training.",
@@ -239,7 +249,8 @@ def test_the_gpt2_baseline_learns_a_few_stories_by_heart(run, tmp_path):
     ],
 )
 def test_bad_input_gets_one_line_before_anything_is_written(refused, tmp_path, flags, message):
-    assert message in refused("train", *TINY, *flags, f"--workdir={tmp_path}/run")
+    config = [] if flags[0].startswith("--config=") else TINY
+    assert message in refused("train", *config, *flags, f"--workdir={tmp_path}/run")
     assert not (tmp_path / "run").exists()
 
 
@@ -260,10 +271,10 @@ def test_complete_refuses_bad_input_and_keeps_the_old_output(workdir, refused, t
     assert "in.txt:2: with all that is to be written" in refused(*complete, f"--output={output}")
     assert output.read_text() == "earlier"
     source.write_text(PROMPTS[0])
-    assert "is the input" in refused(*complete, f"--output={source}")
+    assert "is read by this command" in refused(*complete, f"--output={source}")
     assert "cannot be written" in refused(*complete, f"--output={tmp_path}/absent/out.jsonl")
     assert "batch_size=-1 is not allowed" in refused(*complete, "--batch_size=-1")
-    assert "holds no run" in refused(*complete, f"--model={tmp_path}")
+    assert "holds no run" in refused("complete", f"--model={tmp_path}", f"--input={source}")
 
 
 def test_score_gives_grfs_published_figures_without_jax(real_data):

@@ -7,6 +7,9 @@ import coins_jax
 from coins_jax.core.errors import UserError
 from coins_jax.data.glucose import read_annotations
 from coins_jax.data.records import Annotation, Story
+from coins_jax.inputs.sequences import Sequencer
+from coins_jax.inputs.vocabulary import Vocabulary
+from coins_jax.layouts import Limits
 
 FIVE = ("Ann baked.", "It rose.", "Bo came.", "It rose.", "All ate.")
 ROW = {
@@ -87,8 +90,8 @@ def test_the_selected_sentence_settles_a_doubtful_split(tmp_path):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"sentence1": "A b.", "sentence2": "C d."}, "no GLUCOSE header"),
-        (ROW | {"1_specificNL": rule("a")}, ":2: no general rules.*1_generalNL"),
+        ({"sentence1": "A b.", "sentence2": "C d."}, "no header"),
+        (ROW | {"1_specificNL": rule("a")}, ":2: no general rules; set --config.rules=specific"),
         (ROW | {"1_generalNL": "a causes b"}, ":2: holds no rules"),
         (ROW | {"1_generalNL": rule("a"), "selected_sentence": "Cy."}, ":2: .*not in the story"),
     ],
@@ -110,6 +113,7 @@ def test_the_bundled_rules_read_without_a_warning(form, caplog):
         ("gpt2_dev", "general", (1_193, 5_068)),
         ("test_set_answer_key.csv", "specific", (1_497, 3_006)),
         ("test_set_answer_key.csv", "general", (1_497, 3_005)),
+        ("specific_train/rules.csv", "specific", (13_081, 26_112)),
         ("training_data_sample.csv", "general", (4, 17)),
     ],
 )
@@ -130,3 +134,11 @@ def test_published_slots_hold_the_selected_sentences(real_data):
         (a.story.id, a.slot, *a.story.sentences[a.slot].split()) for a in annotations
     } == expected
     assert {len(a.story.sentences) for a in annotations} == {5}
+
+
+def test_an_unknown_rule_set_is_not_taught_as_empty(tmp_path):
+    rows = ROW | {"1_specificNL": rule("a"), "6_specificNL": "escaped"}
+    (annotation,) = read_annotations(write(tmp_path / "g.csv", rows), "specific")
+    sequencer = Sequencer(words := Vocabulary.learn(FIVE, 300), Limits(8, 32, 1, 0, 0))
+    ((pair,),) = sequencer.annotator_examples(annotation)["annotator"]
+    assert (pair.prompt[-1], words.decode(pair.target)) == (words.marks.cause, rule("a"))

@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from references import from_torch, torch_gpt2, vocabulary
 from tokenizers import Tokenizer
 
-from coins_jax import gpt2, layouts, packing, pretrained
+from coins_jax import gpt2, layouts, packing
 from coins_jax.core.errors import UserError
-from coins_jax.core.sentences import clean
+from coins_jax.core.text.sentences import clean
+from coins_jax.models import pretrained
 from coins_jax.packing import Pair
 from coins_jax.recursion import write
 from coins_jax.training import LanguageLoss, pack_for_scoring
@@ -37,7 +38,7 @@ def test_logits_match_pytorch():
     reference = torch_gpt2()
     config, params = from_torch(reference)
     want = reference(torch.tensor(IDS[None])).logits[0].detach()
-    for model in (gpt2.bind(config, params), gpt2.for_decoding(config, params)):
+    for model in (config.bind(params), config.for_decoding(params)):
         got = logits(model, IDS)
         np.testing.assert_allclose(got[:, : config.vocab_size], want, rtol=0, atol=2e-5)
         assert not jax.nn.softmax(got)[:, config.vocab_size :].any()
@@ -48,7 +49,7 @@ def test_gradients_match_pytorch():
     config, params = from_torch(reference)
     loss = reference(torch.tensor(IDS[None]), labels=torch.tensor(IDS[None])).loss
     loss.backward()
-    want = pretrained.convert({n: p.grad.numpy() for n, p in reference.named_parameters()}, config)
+    want = config.from_tensors({n: p.grad.numpy() for n, p in reference.named_parameters()})
     want["token_table"][config.vocab_size :] = 0
     value, got = loss_and_gradients(config, params)
     assert value == pytest.approx(loss.item(), abs=1e-5)
@@ -76,7 +77,7 @@ def test_queries_without_keys_stay_finite(dtype):
     mask = np.tri(4, dtype=bool) & np.array([False, False, True, True])
 
     def padded(params):
-        model = gpt2.bind(config, params)
+        model = config.bind(params)
         states = model(jnp.array([[0, 0, 5, 9]]), jnp.array([[0, 0, 0, 1]]), mask[None])
         values = model.logits(states)[0, :, : config.vocab_size]
         return values.sum(), values
@@ -84,7 +85,7 @@ def test_queries_without_keys_stay_finite(dtype):
     gradients, values = jax.jit(jax.grad(padded, has_aux=True))(params)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((gradients, values)))
     if dtype == "float32":
-        want = logits(gpt2.bind(config, params), np.array([5, 9]))[-1, : config.vocab_size]
+        want = logits(config.bind(params), np.array([5, 9]))[-1, : config.vocab_size]
         np.testing.assert_allclose(values[-1], want, rtol=0, atol=1e-4)
 
 
@@ -107,7 +108,7 @@ def test_a_folder_loads_and_its_table_grows_by_the_mean(folder):
     found, reference = pretrained.find(str(folder)), torch_gpt2(vocab_size=vocabulary().size - 7)
     assert len(list(folder.glob("*.safetensors"))) > 1
     assert found.vocabulary.marks == vocabulary().marks
-    got = logits(gpt2.bind(found.config, found.params()), IDS)[:, : found.config.vocab_size]
+    got = logits(found.config.bind(found.params()), IDS)[:, : found.config.vocab_size]
     want = reference(torch.tensor(IDS[None])).logits[0].detach().numpy()
     np.testing.assert_allclose(got[:, :-7], want, atol=2e-5)
     np.testing.assert_allclose(got[:, -7:], np.tile(want.mean(1, keepdims=True), 7), atol=2e-5)
@@ -123,7 +124,10 @@ def test_vocab_and_merges_serve_as_the_tokenizer(folder):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"model_type": "bert"}, "model_type=bert"), ({"vocab_size": 100}, "only 100 rows")],
+    [
+        ({"model_type": "bert"}, "model_type=bert, .* type gpt2, llama, qwen2$"),
+        ({"vocab_size": 100}, "only 100 rows"),
+    ],
 )
 def test_other_models_are_refused(folder, change, message):
     config = folder / "config.json"
@@ -148,7 +152,7 @@ class TestRealWeights:
     def real(cls):
         found = pretrained.find(SMALL)
         reference = transformers.GPT2LMHeadModel.from_pretrained(SMALL).eval()
-        return gpt2.for_decoding(found.config, found.params()), found.vocabulary, reference
+        return found.config.for_decoding(found.params()), found.vocabulary, reference
 
     def test_logits_match_pytorch(self, real):
         model, words, reference = real

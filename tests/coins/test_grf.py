@@ -8,19 +8,23 @@ from hypothesis import strategies as st
 from scipy.special import expit, log_softmax, softmax
 
 from coins_jax import gpt2, layouts
-from coins_jax.baselines import concepts, grf
-from coins_jax.baselines.concepts import ConceptGraph, words_of
-from coins_jax.core import layers
-from coins_jax.core.selfcheck import telling_params
+from coins_jax.core.nn import parameters
+from coins_jax.core.workflow.selfcheck import large_random_params
 from coins_jax.data.conceptnet import Triple
+from coins_jax.decoding.baselines import write_with_graph
+from coins_jax.inputs import concepts
+from coins_jax.inputs.concepts import ConceptGraph, words_of
+from coins_jax.inputs.vocabulary import Vocabulary
 from coins_jax.layouts import Markers, unpad
+from coins_jax.models import grf
 from coins_jax.packing import Pair, Shape
 from coins_jax.settings import Grf
-from coins_jax.vocabulary import Vocabulary
 
 CONFIG = gpt2.GPT2Config(48, layers=1, width=16, heads=2, inner_width=32)
 MARKS, SETTINGS = Markers(*range(40, 48)), Grf()
-PARAMS = telling_params(gpt2.shapes(CONFIG) | {grf.REASONER: layers.shapes(grf.Reasoner, CONFIG)})
+PARAMS = large_random_params(
+    CONFIG.shapes | {grf.REASONER: parameters.shapes(grf.Reasoner, CONFIG)}
+)
 PARAMS[grf.REASONER] = jax.tree.map(lambda array: 0.6 * array, PARAMS[grf.REASONER])
 NAMES = [f"w{n:02}" for n in range(20)]
 
@@ -95,7 +99,7 @@ def reference(example):
     """For each target: P_LM, the gate, P_graph over the vocabulary, and each triple's R."""
     own = jax.tree.map(np.float64, PARAMS[grf.REASONER])
     (prompt, target), graph = example.pair, example.graph
-    model, tokens = gpt2.bind(CONFIG, grf.split(PARAMS)[0]), np.r_[prompt, target[:-1]]
+    model, tokens = CONFIG.bind(grf.split(PARAMS)[0]), np.r_[prompt, target[:-1]]
     causal = np.tri(len(tokens), dtype=bool)
     states = jax.jit(lambda m: m(tokens[None], np.arange(len(tokens))[None], causal[None]))(model)
     triples, nodes = triples_of(graph), range(len(graph.tokens))
@@ -182,10 +186,12 @@ def test_loss_and_likelihood_match_numpy(examples):
 
 def test_greedy_search_follows_the_mixture(examples):
     language, own = grf.split(PARAMS)
-    models = gpt2.for_decoding(CONFIG, language), layers.bind(grf.Reasoner, CONFIG, own)
+    models = CONFIG.for_decoding(language), parameters.bind(grf.Reasoner, CONFIG, own)
     prompts = layouts.stack([each.pair.prompt for each in examples])
     graphs = grf.stack([each.graph for each in examples])
-    written = np.asarray(grf.write(models, prompts, graphs, MARKS, limit=6, beam=1, gamma=0.5))
+    written = np.asarray(
+        write_with_graph(*models, prompts, graphs, MARKS, limit=6, beam=1, gamma=0.5)
+    )
     changed_by_graph = 0
     for each, tokens in zip(examples, map(unpad, written), strict=True):
         steps = reference(each._replace(pair=Pair(each.pair.prompt, tokens)))

@@ -12,17 +12,18 @@ import sacrebleu
 from references import vocabulary
 from runs import ROOT, read
 
-from coins_jax import gpt2, layouts, metrics, packing
+from coins_jax import gpt2, layouts, packing
 from coins_jax.cli import main
-from coins_jax.core.selfcheck import telling_params
+from coins_jax.core.workflow.selfcheck import large_random_params
 from coins_jax.data.records import Story
 from coins_jax.data.splits import SAMPLE
 from coins_jax.data.stories import read_stories
+from coins_jax.evaluation import metrics
+from coins_jax.inputs.sequences import Sequencer
 from coins_jax.layouts import PAD, Limits, unpad
 from coins_jax.methods import METHODS
 from coins_jax.methods.coins import _from_other_stories
 from coins_jax.recursion import Stepper
-from coins_jax.sequences import Sequencer
 
 FEW = read_stories(str(SAMPLE / "train.csv"))[:3]
 RECURRENT = "seq2seq", "ie_ga"
@@ -107,7 +108,7 @@ def test_what_a_method_lacks_is_refused_before_anything_is_written(
     ],
 )
 def test_the_ablations_layouts(shown, want):
-    sequencer = Sequencer(vocabulary(), Limits(8, 8, 1))
+    sequencer = Sequencer(vocabulary(), Limits(8, 8, 1, 0, 0))
     view = sequencer.view(Story("", ("a", "b", "x", "y", "d")), (2, 3))
     rules = [sequencer.rule_set([text]) for text in "ec"]
     prompt = unpad(layouts.sentence_prompt(*view, rules, sequencer.marks, shown))
@@ -150,9 +151,9 @@ def example(tmp_path, monkeypatch):
 
 def test_the_examples_loss_and_step_do_what_they_say(example):
     config, marks = gpt2.GPT2Config(48, 1, 16, 2, 32), layouts.Markers(*range(40, 48))
-    params, rng = telling_params(gpt2.shapes(config)), np.random.default_rng(0)
+    params, rng = large_random_params(config.shapes), np.random.default_rng(0)
     rows = packing.pack([[packing.Pair(*rng.integers(40, size=(2, 4)))]], packing.Shape(8, 4), 48)
-    model = gpt2.for_decoding(config, params)
+    model = config.for_decoding(params)
     logits = model.logits(packing.target_states(model, rows))[..., :48]
     plain = optax.softmax_cross_entropy_with_integer_labels(logits, rows.labels).mean()
     want = float(0.9 * plain - 0.1 * jax.nn.log_softmax(logits).mean())
@@ -160,7 +161,7 @@ def test_the_examples_loss_and_step_do_what_they_say(example):
         want, 1e-5
     )
 
-    prompts, limits = rng.integers(40, size=(2, 5)), Limits(6, 6, 4)
+    prompts, limits = rng.integers(40, size=(2, 5)), Limits(6, 6, 4, 0, 0)
     usual = np.asarray(Stepper(marks, limits).sentence(model, prompts, None))
     slots = np.full((2, 1, 8), PAD)
     slots[0, 0, :6] = usual[0]

@@ -10,9 +10,9 @@ from rouge_score.rouge_scorer import RougeScorer
 from sacrebleu.metrics import BLEU
 
 from coins_jax.core.errors import UserError
-from coins_jax.evaluation import _habits
-from coins_jax.metrics import score, tokenize
-from coins_jax.scoring import score_files
+from coins_jax.evaluation.metrics import score, tokenize
+from coins_jax.evaluation.scoring import score_files
+from coins_jax.pipeline.evaluation import _habits
 
 TEXTS = st.lists(st.sampled_from(["a", "b", "c", "A", "."]), max_size=8).map(" ".join)
 PAIRS = st.lists(st.tuples(TEXTS, TEXTS), min_size=1, max_size=5)

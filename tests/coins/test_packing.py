@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from references import from_torch, torch_gpt2
 
-from coins_jax import gpt2, metrics, packing
-from coins_jax.likelihood import story_totals
+from coins_jax import gpt2, packing
+from coins_jax.evaluation import metrics
+from coins_jax.evaluation.likelihood import story_totals
 from coins_jax.packing import Pair, Shape
 from coins_jax.training import LanguageLoss
 
@@ -56,7 +57,7 @@ def test_every_example_gets_one_place_in_the_chosen_shape(sizes):
 
 def test_a_uniform_model_over_eight_tokens_has_perplexity_eight():
     config = gpt2.GPT2Config(8, layers=1, width=8, heads=1, inner_width=8)
-    model = gpt2.bind(config, jax.tree.map(np.zeros_like, gpt2.random_params(config, 0)))
+    model = config.bind(jax.tree.map(np.zeros_like, config.random_params(0)))
     short, long = ([Pair(np.array([1, 2, 3]), np.arange(n))] for n in (2, 5))
     rows = packing.pack([short, long], SHAPE, 8)
     nll = np.asarray(jax.jit(packing.target_nll)(model, rows))

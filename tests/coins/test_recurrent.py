@@ -7,13 +7,14 @@ import torch
 from scipy.special import log_softmax, softmax
 
 from coins_jax import layouts
-from coins_jax.baselines import lexicon, recurrent
-from coins_jax.baselines.lexicon import END, START, UNKNOWN, Lexicon
-from coins_jax.baselines.recurrent import IEGA, Context, Objective, RecurrentConfig, Rows, Seq2Seq
-from coins_jax.core import layers
-from coins_jax.core.selfcheck import telling_params
+from coins_jax.core.nn import parameters
+from coins_jax.core.workflow.selfcheck import large_random_params
 from coins_jax.data.conceptnet import Triple
+from coins_jax.decoding.baselines import write_ending
+from coins_jax.inputs import lexicon
+from coins_jax.inputs.lexicon import END, START, UNKNOWN, Lexicon
 from coins_jax.layouts import unpad
+from coins_jax.models.recurrent import IEGA, Context, Objective, RecurrentConfig, Rows, Seq2Seq
 
 CONFIG = RecurrentConfig(12, 14, embedding=5, width=6, layers=2, dropout=0, dtype="float32")
 TRIPLES = [[3, 3, 12, 4], [3, 3, 13, 9], [5, 6, 12, 7], [8, 8, 13, 3], [8, 8, 12, 5], [8, 8, 12, 4]]
@@ -22,8 +23,8 @@ LEXICON = Lexicon("abcdefghijkl", ["IsA", "PartOf"], TRIPLES)
 STORIES = [[[3, 4, 8], [5, 3], [8, 9, 10, 3], [7, 11]], [[8], [4, 3, 5], [6, 6, 9]]]
 
 
-def parameters(network):
-    return telling_params(layers.shapes(network, CONFIG))
+def params_of(network):
+    return large_random_params(parameters.shapes(network, CONFIG))
 
 
 def torch_cell(params):
@@ -111,14 +112,16 @@ NETWORKS = pytest.mark.parametrize(("network", "reference"), [(Seq2Seq, seq2seq)
 
 
 def test_graph_attention_matches_numpy():
-    params = parameters(IEGA)
-    found = layers.bind(IEGA, CONFIG, jax.device_put(params)).graph_vectors(LEXICON.triples[:12])
+    params = params_of(IEGA)
+    found = parameters.bind(IEGA, CONFIG, jax.device_put(params)).graph_vectors(
+        LEXICON.triples[:12]
+    )
     np.testing.assert_allclose(found, [graph_vector(params, word) for word in range(12)], atol=1e-6)
 
 
 @NETWORKS
 def test_losses_match_the_reference(network, reference):
-    params, given = parameters(network), context(network)
+    params, given = params_of(network), context(network)
     weights = np.arange(1, given.words.shape[1] + 1, dtype=np.float32)[None].repeat(2, 0)
     rows = Rows(given, layouts.stack([story[-1] for story in STORIES], (2, 4)), weights)
     want = []
@@ -134,9 +137,9 @@ def test_losses_match_the_reference(network, reference):
 
 @NETWORKS
 def test_a_wide_beam_finds_the_best_ending(network, reference):
-    params = parameters(network)
-    model = layers.bind(network, CONFIG, jax.device_put(params))
-    written = np.asarray(recurrent.write(model, context(network), limit=2, beam=81))
+    params = params_of(network)
+    model = parameters.bind(network, CONFIG, jax.device_put(params))
+    written = np.asarray(write_ending(model, context(network), limit=2, beam=81))
 
     def mean_score(story, ending):
         steps = np.array(reference(params, [*story[:-1], ending])[-1])

@@ -8,14 +8,14 @@ import pytest
 import torch
 from references import from_torch, plain_beam_search, torch_gpt2, torch_log_probs, vocabulary
 
-from coins_jax import gpt2
-from coins_jax.completion import run_recursion
-from coins_jax.core import mesh
+from coins_jax.core.parallel import mesh
 from coins_jax.data.records import Story
+from coins_jax.decoding.completion import run_recursion
+from coins_jax.gpt2 import GPT2Config
+from coins_jax.inputs.sequences import Sequencer
 from coins_jax.layouts import Limits, unpad
-from coins_jax.sequences import Sequencer
 
-LIMITS = Limits(sentence=6, rules=12, beam=3)
+LIMITS = Limits(sentence=6, rules=12, beam=3, rule_beam=0, repeat_penalty=0)
 A, B, C, D = "Ann baked a cake.", "It smelled good.", "Bo ran home.", "Why would nobody want some?"
 
 
@@ -47,7 +47,7 @@ def torch_models():
 
 
 def recurse(stories, dtype="float32", limits=LIMITS, **options):
-    models = [gpt2.for_decoding(*from_torch(model, dtype=dtype)) for model in torch_models()]
+    models = [GPT2Config.for_decoding(*from_torch(model, dtype=dtype)) for model in torch_models()]
     return run_recursion(*models, Sequencer(vocabulary(), limits), stories, **options)
 
 

@@ -6,15 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from references import vocabulary
 
-from coins_jax import rules
 from coins_jax.core.errors import UserError
 from coins_jax.data.records import Annotation, Story
 from coins_jax.data.stories import with_task_gap
+from coins_jax.decoding import rules
+from coins_jax.inputs.sequences import Sequencer
 from coins_jax.layouts import Limits
-from coins_jax.sequences import Sequencer
 
 WORDS = vocabulary()
-SEQUENCER = Sequencer(WORDS, Limits(sentence=32, rules=128, beam=5))
+SEQUENCER = Sequencer(WORDS, Limits(sentence=32, rules=128, beam=5, rule_beam=0, repeat_penalty=0))
 BAKING = Story("", ("Ann baked.", "It rose.", "She iced it.", "Bo came.", "They ate."))
 RAIN = Story("", ("It rained.", "Cy ran.", "He slipped.", "He fell.", "He got wet."))
 SILVER = {(1, 0): ["e2 a", "e2 b"], (2, 0): ["e3"], (3, 0): ["e4"], (4, 1): ["c5"]}

@@ -1,14 +1,13 @@
 import random
-from pathlib import Path
 
 import pytest
 
-from coins_jax.core import configs
+from coins_jax.core import config_files, configs
 from coins_jax.core.errors import UserError
 from coins_jax.data.splits import History, build_corpus, fingerprint
 from coins_jax.settings import Settings
 
-DEFAULTS = configs.read_config("coins", Path(__file__).parents[2] / "configs")
+DEFAULTS = config_files.read_config("coins")
 
 
 def sentences(n):

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coins_jax.core.errors import UserError
-from coins_jax.core.sentences import clean
+from coins_jax.core.text.sentences import clean
 from coins_jax.data.records import Story
 from coins_jax.data.stories import read_prompts, read_stories, story_to_json, with_task_gap
 
@@ -78,8 +78,8 @@ def test_seg_endings_are_optional_only_in_prompts(write):
         ([HEADER], "holds no stories"),
         ([HEADER, "A b.,,C d.,E f.,G h."], ":2: sentence 2 is not given"),
         ([HEADER, "A b.,[MASK],C d.,E f.,G h."], ":2: .*leave missing sentences empty"),
-        (["sentence1,sentence3", "A b.,C d."], ":1: the sentence columns are numbered"),
-        ([TSV, TSV, "A b.\tC d."], ":3: 2 cells"),
+        (["sentence1,sentence3", "A b.,C d."], ":2: has sentence1, sentence3"),
+        ([CSV, CSV, "A b.,C, d.,E f."], ":3: a sentence is split"),
         ([f"x1\t{TSV}"], ":1: column 1 does not hold a sentence"),
         (["first\tsecond", "A b.\tC d.", "E f.\tG h."], ":1: this row does not hold a sentence"),
         (["Ann baked. [MASK] All ate."], ":1: sentence 2 is not given"),
@@ -87,10 +87,10 @@ def test_seg_endings_are_optional_only_in_prompts(write):
         (FIVE, ":1: .* is not a story of two or more sentences"),
         (["story,selected_sentence,1_generalNL"], ":1: this is a table of GLUCOSE"),
         (["InputStoryid,InputSentence1,InputSentence2"], ":1: this is a table of Story Cloze"),
-        (['{"premise": "Ann fell."}'], ":1: no story among the keys"),
+        (['{"premise": "Ann fell."}'], ':1: no "story" among'),
         (['{"story": ["A b.", "C d."], "missing": [0]}'], ':1: "missing" is'),
         (['{"story": "A b. C d."}', '{"story":'], ":2: bad JSON"),
-        (['[{"story": "A b. C d."}]'], ":1: not a JSON object"),
+        (['{"story": "A b. C d."}', "[1]"], ":2: not a JSON object"),
     ],
 )
 def test_what_is_not_a_whole_story_is_refused(write, lines, message):

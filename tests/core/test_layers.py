@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from coins_jax.core.attention import attention
-from coins_jax.core.layers import Dropout, contract
+from coins_jax.core.nn.attention import attention
+from coins_jax.core.nn.layers import Dropout, einsum
 
 KEYS = jax.random.split(jax.random.key(0), 4)
 ONES = jnp.ones((4, 256, 256))
@@ -65,7 +65,7 @@ def test_attentions_own_backward_pass_matches_autodiff_under_dropout():
 def test_a_products_gradients_in_bfloat16_are_near_those_in_float32(spec, shape):
     rng = np.random.default_rng(0)
     inputs = [rng.standard_normal(each, np.float32) for each in ((16, 24), shape)]
-    narrow = jax.jit(jax.grad(lambda pair: (contract(spec, "bfloat16", *pair) ** 2).sum()))(inputs)
+    narrow = jax.jit(jax.grad(lambda pair: (einsum(spec, "bfloat16", *pair) ** 2).sum()))(inputs)
     exact = jax.grad(lambda pair: (jnp.einsum(spec, *pair) ** 2).sum())(inputs)
     for found, wanted in zip(narrow, exact, strict=True):
         assert np.linalg.norm(found - wanted) < 0.01 * np.linalg.norm(wanted)

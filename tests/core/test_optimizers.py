@@ -5,7 +5,7 @@ import optax
 import pytest
 import torch
 
-from coins_jax.core.optimizers import Training, adam, bert_adam, momentum_sgd
+from coins_jax.core.training.optimizers import Training, adam, bert_adam, momentum_sgd
 
 TRAINING = Training(epochs=1, batch_size=1, learning_rate=0.1, weight_decay=0.1, clip_norm=1)
 
@@ -62,8 +62,18 @@ def test_twenty_steps_with_warm_up_match_numpy(make):
                 root = np.sqrt(v[name] / (1 - 0.999 ** (k + 1)))
                 change = m[name] / (1 - 0.9 ** (k + 1)) / (root + 1e-8)
             change += 0.1 * want[name] * (name == "kernel")
-            want[name] = want[name] - 0.1 * (x / 0.1 if x < 0.1 else 1 - x) * change
+            want[name] = want[name] - 0.1 * ((x + 1 / steps) / 0.1 if x < 0.1 else 1 - x) * change
             np.testing.assert_allclose(got[name], want[name], atol=2e-5)
+
+
+@pytest.mark.parametrize("make", [adam, bert_adam])
+@pytest.mark.parametrize("steps", [1, 2, 30])
+def test_every_step_learns(make, steps):
+    optimizer, params = make(TRAINING, steps, warmup=0.1), {"bias": jnp.ones(2)}
+    state = optimizer.init(params)
+    for _ in range(steps):
+        updates, state = optimizer.update(params, state, params)
+        assert (updates["bias"] < 0).all()
 
 
 def test_momentum_sgd_matches_pytorch_and_slows_after_a_worse_epoch():

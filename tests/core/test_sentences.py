@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coins_jax.core.sentences import Break, clean, detokenize, split_into, split_sentences
+from coins_jax.core.text.sentences import Break, clean, detokenize, split_into, split_sentences
 
 WORDS = ["Ann", "ran", "She", "I", "Mr.", "off.", "off,", '"No!"', '"', ".", "3.50", " ", "\t"]
 TEXTS = st.lists(st.sampled_from(WORDS)).map(" ".join) | st.text()
@@ -33,6 +33,12 @@ def test_detokenize(spaced, plain):
         'Ann said, "Stop. Come here."|Bo came.',
         "Ann said, \u201cStop. Come here.\u201d|\u201cWhy?\u201d he asked.",
         '"Run!" Ann said.|Bo waited... and waited.',
+        '"Is she gone?" Bo asked quietly.|"Yes!" Aunt May softly replied to him.',
+        'Ann asked, "Is she gone?"|Bo said yes.|"Stop."|Cy said nothing.',
+        "He took the No. 9 bus.|See vol. 2 of it.|She said no.|9 people left.",
+        "Nia opened the hive .|\u201c She is gone , \u201d she said .|$ 5 was lost .",
+        'Nia ran .|" Stop ! "|Bo won. \U0001f389|- He left.',
+        "1. Nia kept bees.|2. One hive fell quiet.|It was hive 3.|She left.",
         "ann ran.|bo hid. .|3 cats watched",
     ],
 )

@@ -5,9 +5,9 @@ import threading
 import pytest
 from etils.epath import Path
 
-from coins_jax.core import sharing, stages
-from coins_jax.core.pipeline import Pipeline
-from coins_jax.core.stages import Stage
+from coins_jax.core.workflow import sharing, stages
+from coins_jax.core.workflow.pipeline import Pipeline
+from coins_jax.core.workflow.stages import Stage
 
 
 @pytest.fixture
@@ -27,11 +27,16 @@ def train(tmp_path):
 
         Pipeline(
             stages=[
-                Stage("first", work, ignores=("seed", "training"), outputs=("first.txt",)),
-                Stage("second", work, outputs=("second.txt",)),
+                Stage(
+                    "first",
+                    work,
+                    ignores=("seed", "training"),
+                    outputs=("first.txt", "first/made_by"),
+                ),
+                Stage("second", work, outputs=("second.txt", "second/made_by")),
             ],
             config={"system": "coins"},
-            defaults={},
+            require_origin=lambda: None,
             identity=lambda: {"seed": 0, "training.rate": 1, "content of data": "a"} | given,
             texts={},
             run={"dtype": dtype},
@@ -81,3 +86,14 @@ def test_a_run_waits_for_the_stage_that_another_is_computing(train, monkeypatch)
     assert train("a", during=start_the_other) == ["first", "second"]
     other.join()
     assert found == [["second"]]
+
+
+def test_an_edit_in_one_workdir_reaches_no_other(train, tmp_path):
+    train("a")
+    with open(tmp_path / "a/first/made_by", "r+") as file:
+        file.write("edited")
+    # What is built on the edit is not offered to the others either.
+    assert train("a", redo="second") == ["second"]
+    assert len([*tmp_path.glob("shared/second-*")]) == 2
+    assert train("b") == []
+    assert (tmp_path / "b/first/made_by").read_text() == "a"

@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 from runs import flip_a_byte
 from tqdm import tqdm
 
-from coins_jax.core import hosts, locks, shards, stages
-from coins_jax.core.batching import map_in_batches
 from coins_jax.core.errors import Stopped, UserError
-from coins_jax.core.stages import Stage
+from coins_jax.core.parallel import hosts, shards
+from coins_jax.core.training.batching import map_in_batches
+from coins_jax.core.workflow import locks, stages
+from coins_jax.core.workflow.stages import Stage
 
 CONFIG = {"system": "coins", "identity": {"seed": 0}}
 
@@ -22,15 +23,17 @@ def run_all(workdir, code="v1", failing=None, redo=None, reuse=False):
     ran = {}
 
     def work(folder):
-        ran[folder.name] = (folder / "work").exists()
-        (folder / "work").touch()
+        ran[folder.name] = (folder / stages.LOGS).exists()
+        (folder / stages.LOGS).touch()
         if folder.name == failing:
             raise KeyboardInterrupt
         return {}
 
     pipeline = [Stage(name, work) for name in "abc"]
-    with stages.claim(workdir, CONFIG, "abc", {}):
-        for stage in stages.plan(workdir, pipeline, code, redo=redo, reuse=reuse):
+    with stages.claim(workdir, CONFIG, "abc"):
+        pending = stages.plan(workdir, pipeline, code, redo=redo, reuse=reuse)
+        stages.prepare(workdir, pipeline, code, redo)
+        for stage in pending:
             stages.run(workdir, stage, code)
     return ran
 
@@ -59,7 +62,7 @@ def test_a_folder_of_other_things_is_left_alone(tmp_path):
 
 
 def test_a_workdir_in_use_is_refused(tmp_path):
-    with stages.claim(tmp_path, CONFIG, (), {}), pytest.raises(UserError, match="in use"):
+    with stages.claim(tmp_path, CONFIG, ()), pytest.raises(UserError, match="in use"):
         run_all(tmp_path)
 
 

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from coins_jax.core.errors import UserError
-from coins_jax.core.statistics import Counts, fleiss_kappa, paired_bootstrap, t_interval
+from coins_jax.core.reporting.statistics import Counts, fleiss_kappa, paired_bootstrap, welch
 
 
 def mean(sums):
@@ -19,7 +19,7 @@ def counts(values, order=slice(None)):
 def test_the_paired_bootstrap_agrees_with_scipy(shift):
     rng = np.random.default_rng(1)
     theirs = 10 * rng.standard_normal(400)
-    ours = theirs + shift + rng.standard_normal((2, 400))
+    ours = theirs + shift + rng.standard_normal((1, 400))
     shuffled = counts(theirs, rng.permutation(400))
     found = paired_bootstrap([counts(seed) for seed in ours], [shuffled], mean)
     differences = ours.mean(0) - theirs
@@ -37,9 +37,21 @@ def test_equal_systems_do_not_differ_and_other_test_sets_are_refused():
             paired_bootstrap([run], [other], mean)
 
 
-def test_the_t_interval_agrees_with_scipy():
-    values = [68.8, 69.8, 66.4, 65.0, 71.8]
-    assert t_interval(values) == pytest.approx(stats.ttest_1samp(values, 0).confidence_interval())
+def test_welchs_interval_and_test_agree_with_scipy():
+    ours, theirs = [68.8, 69.8, 66.4, 65.0, 71.8], [66.0, 61.2, 67.1]
+    assert welch(ours).interval == pytest.approx(stats.ttest_1samp(ours, 0).confidence_interval())
+    library = stats.ttest_ind(ours, theirs, equal_var=False)
+    found = welch(ours, theirs)
+    assert [*found.interval, found.p] == pytest.approx(
+        [*library.confidence_interval(), library.pvalue]
+    )
+
+
+def test_p_counts_the_spread_between_seeds():
+    noise = 0.1 * np.random.default_rng(0).standard_normal(400)
+    theirs = [counts(np.zeros(400))]
+    assert paired_bootstrap([counts(0.6 + noise), counts(8.6 + noise)], theirs, mean).p > 0.3
+    assert paired_bootstrap([counts(4.6 + noise), counts(4.6 - noise)], theirs, mean).p < 0.01
 
 
 def test_fleiss_kappa_of_the_textbook_example():

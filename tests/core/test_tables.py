@@ -6,21 +6,23 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coins_jax.core import tables
 from coins_jax.core.errors import UserError
+from coins_jax.core.io import reading, tables
 
 ROWS = [("Ann", "a, b"), ("Bo", "c")]
 
 
 def numbered(text):
     lines = text.split("\n")
-    return [tables.Line(tables.Path("t.csv"), n, line) for n, line in enumerate(lines, start=1)]
+    return [reading.Line(reading.Path("t.csv"), n, line) for n, line in enumerate(lines, start=1)]
 
 
 def rows_of(lines):
-    head, lines = tables.peek(lines)
+    head, lines = reading.peek(lines)
     header = tables.find_header(head, lambda names: {"firstname", "note"} <= set(names))
-    return ((row["firstname"], row["note"]) for _, row in tables.read_table(lines, header))
+    return (
+        (row.fields["firstname"], row.fields["note"]) for row in tables.read_table(lines, header)
+    )
 
 
 @pytest.mark.parametrize(
@@ -35,7 +37,7 @@ def rows_of(lines):
 )
 def test_a_table_reads_the_same_however_it_was_saved(tmp_path, text):
     (tmp_path / "t").write_bytes(text.encode())
-    assert list(rows_of(tables.read_lines(tables.Path(tmp_path / "t")))) == ROWS
+    assert list(rows_of(reading.read_lines(reading.Path(tmp_path / "t")))) == ROWS
 
 
 @given(
@@ -52,7 +54,7 @@ def test_what_a_csv_writer_writes_is_read_back(rows, delimiter):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('firstname,note\nAnn,"a\nb"\nBo', "t.csv:4: 1 cells"),
+        ('firstname,note\nAnn,"a\nb"\nBo,c,d', "t.csv:4: 3 cells"),
         ("firstname,note\nAnn,a, b", "t.csv:2: 3 cells"),
         ('firstname,note\nAnn,"a\nBo,c', "t.csv:2: a cell that opens with a quotation mark"),
         ("firstname,note,Note\nAnn,a,b", "t.csv:1: 2 columns are named note"),
@@ -73,20 +75,20 @@ def test_a_table_is_streamed():
 def test_other_encodings_are_refused(tmp_path, encoding, line):
     (tmp_path / "t").write_text("tea\ncafé\n", encoding=encoding)
     with pytest.raises(UserError, match=f"t:{line}: .*save the file as UTF-8"):
-        list(tables.read_lines(tables.Path(tmp_path / "t")))
+        list(reading.read_lines(reading.Path(tmp_path / "t")))
 
 
 def test_a_dash_is_standard_input(monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("é\n\nb".encode())))
-    (file,) = tables.data_files("-")
-    assert [line.text for line in tables.read_lines(file)] == ["é", "", "b"]
+    (file,) = reading.data_files("-")
+    assert [line.text for line in reading.read_lines(file)] == ["é", "", "b"]
 
 
 def test_a_folder_gives_its_data_files_in_order(tmp_path, caplog):
     for name in ("b.csv", "a.txt", ".DS_Store", "README.md", "LICENSE", "licence.txt"):
         (tmp_path / name).touch()
     (tmp_path / "older").mkdir()
-    assert [file.name for file in tables.data_files(str(tmp_path))] == ["a.txt", "b.csv"]
+    assert [file.name for file in reading.data_files(str(tmp_path))] == ["a.txt", "b.csv"]
     assert "not read: older" in caplog.text
 
 
@@ -97,4 +99,4 @@ def test_missing_data_is_refused(tmp_path):
         ("", "no such"),
     ]:
         with pytest.raises(UserError, match=message):
-            tables.data_files(str(path))
+            reading.data_files(str(path))

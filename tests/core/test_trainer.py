@@ -10,16 +10,15 @@ import torch
 from references import from_torch, torch_gpt2, vocabulary
 from runs import flip_a_byte, largest_file, listing
 
-from coins_jax import pretrained
-from coins_jax.core.checkpoints import Checkpoint
 from coins_jax.core.errors import UserError
-from coins_jax.core.mesh import MeshShape, make_mesh, mesh_of
-from coins_jax.core.optimizers import Training
-from coins_jax.core.passes import Hardware
-from coins_jax.core.stages import numbered
-from coins_jax.core.trainer import Trainer
+from coins_jax.core.parallel.mesh import MeshShape, make_mesh, mesh_of
+from coins_jax.core.parallel.microbatches import Hardware
+from coins_jax.core.training.checkpoints import Checkpoint
+from coins_jax.core.training.optimizers import Training
+from coins_jax.core.training.trainer import Trainer
+from coins_jax.core.workflow.stages import numbered
 from coins_jax.packing import Pair
-from coins_jax.training import language_task
+from coins_jax.training import Boosts, language_task
 
 TRAINING = Training(epochs=2, batch_size=5, learning_rate=1e-3, weight_decay=0, clip_norm=1)
 CONFIG, PARAMS = from_torch(torch_gpt2())
@@ -32,14 +31,11 @@ ITEMS = [
 
 
 def make_task(config=CONFIG, training=TRAINING, boost=1, seed=0):
-    marks = vocabulary().marks
-    return language_task(
-        ITEMS, ITEMS[:3], config, marks, training, added_token_boost=boost, seed=seed
-    )
+    return language_task(ITEMS, ITEMS[:3], config, training, Boosts(boost), seed=seed)
 
 
 def make_trainer(task, hardware=ONE_DEVICE):
-    return Trainer(task, {"model": PARAMS}, hardware)
+    return Trainer(task, {"model": CONFIG.shapes}, hardware)
 
 
 def first_steps(trainer, count=3):
@@ -98,7 +94,7 @@ def test_training_matches_pytorch():
         make_trainer(make_task(dataclasses.replace(CONFIG, dropout=0), whole))
     )
     assert losses == pytest.approx(want, abs=1e-4)
-    trained = pretrained.convert({n: t.numpy() for n, t in reference.state_dict().items()}, CONFIG)
+    trained = CONFIG.from_tensors({n: t.numpy() for n, t in reference.state_dict().items()})
     np.testing.assert_allclose(
         state.params["model"]["blocks"][0]["mlp_in"]["kernel"],
         trained["blocks"][0]["mlp_in"]["kernel"],
@@ -163,8 +159,8 @@ def interrupted(tmp_path_factory):
     jax.tree.map(np.testing.assert_array_equal, restored(whole, trainer), list(seen.values())[1])
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(IndexError):
-        passes = [trainer.passes(step) for step in range(4)]
-        patch.setattr(trainer, "passes", passes.__getitem__)
+        microbatches = [trainer.microbatches(step) for step in range(4)]
+        patch.setattr(trainer, "microbatches", microbatches.__getitem__)
         trainer.train(lambda: {"model": PARAMS}, part)
     assert (list(numbered(part / "latest")), list(numbered(part / "best"))) == ([3, 4], [2, 4])
     return trainer, whole, part

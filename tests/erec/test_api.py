@@ -9,7 +9,7 @@ import pytest
 from sklearn.neighbors import NearestNeighbors
 
 import erec_jax
-from coins_jax.core.selfcheck import telling_params
+from coins_jax.core.workflow.selfcheck import large_random_params
 from erec_jax import UserError
 from erec_jax.cli import main
 from erec_jax.graph.vectors import read_vectors
@@ -42,11 +42,9 @@ def test_the_call_and_the_command_agree_on_three_alternatives(workdir, tmp_path,
 
 def test_an_events_effect_is_what_a_graph_without_it_changes(workdir):
     model, other = erec_jax.load(workdir), erec_jax.load(workdir)
-    params, vectors = (
-        jax.tree.map(np.asarray, telling_params(model.run.params)),
-        model.run.sequencer.vectors,
-    )
-    vars(model.run)["params"] = vars(other.run)["params"] = params
+    params = jax.tree.map(np.asarray, large_random_params(model.predictor.params))
+    model.predictor = predictor = dataclasses.replace(model.predictor, params=params)
+    vectors = predictor.encoding.sequencer.vectors
     found = model.predict(QUESTION, explain=True)
     assert {(e["part"], e["in_graph"]) for e in found["events"]} >= {
         ("premise", True),
@@ -55,7 +53,8 @@ def test_an_events_effect_is_what_a_graph_without_it_changes(workdir):
     for event in found["events"]:
         names = [name + "?" * (name == event["lemma"]) for name in vectors.names]
         without = dataclasses.replace(vectors, names=names)
-        vars(other.run)["sequencer"] = dataclasses.replace(model.run.sequencer, vectors=without)
+        encoding = predictor.encoding._replace(sequencer=predictor.setup.sequencer(without))
+        other.predictor = dataclasses.replace(predictor, encoding=encoding)
         change = np.subtract(found["scores"], other.predict(QUESTION)["scores"])
         np.testing.assert_allclose(event["effects"], change, atol=1e-4)
         assert (abs(change).max() > 1e-3) == event["in_graph"]

@@ -26,14 +26,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from coins_jax.core.errors import UserError
-from coins_jax.core.layers import Dropout
-from erec_jax import bert, pretrained
-from erec_jax.choice import Chooser, with_scorer
+from coins_jax.core.nn.layers import Dropout
 from erec_jax.graph.vectors import Vectors
-from erec_jax.packing import Packed, Shape
-from erec_jax.pretraining import Pretrainer
-from erec_jax.sequences import Sequencer
-from erec_jax.training import Architecture
+from erec_jax.inputs.packing import Packed, Shape
+from erec_jax.inputs.sequences import Sequencer
+from erec_jax.models import bert, pretrained
+from erec_jax.models.heads import Architecture, Chooser, Pretrainer, with_scorer
 
 REFERENCE = torch_bert()
 SHAPE = Shape(tokens=48, sequences=12, events=48)
@@ -214,7 +212,7 @@ def test_other_models_and_incomplete_weights_are_refused(tmp_path):
     with pytest.raises(UserError, match="hidden_act=relu"):
         pretrained.find(save(torch_bert(hidden_act="relu"), tmp_path))
     transformers.ElectraConfig().save_pretrained(tmp_path)
-    with pytest.raises(UserError, match="model_type=electra; name a BERT or a RoBERTa"):
+    with pytest.raises(UserError, match=r"model_type=electra, .* type bert, roberta$"):
         pretrained.find(str(tmp_path))
     save(REFERENCE, tmp_path)
     tensors = {"bert.embeddings.word_embeddings.weight": torch.zeros(VOCAB, 16)}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -13,22 +14,22 @@ from erec_references import NO_TABLE
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coins_jax.core import configs
-from coins_jax.core.layers import Dropout
-from erec_jax import pretrained
-from erec_jax.choice import Chooser, with_scorer
+from coins_jax.core import config_files, configs
+from coins_jax.core.nn.layers import Dropout
+from coins_jax.core.parallel.microbatches import Hardware
 from erec_jax.cli import main
-from erec_jax.cloze import Cloze
-from erec_jax.corruption import corrupt
 from erec_jax.data.questions import read_questions
 from erec_jax.data.splits import SAMPLE, build_splits, with_sample
 from erec_jax.graph.vectors import Vectors
-from erec_jax.origin import find_origin
-from erec_jax.packing import Packed, Shape
-from erec_jax.run import Run
-from erec_jax.sequences import Sequencer
+from erec_jax.inputs.cloze import Cloze
+from erec_jax.inputs.corruption import corrupt
+from erec_jax.inputs.packing import Packed, Shape
+from erec_jax.inputs.sequences import Sequencer
+from erec_jax.models import pretrained
+from erec_jax.models.heads import Architecture, Chooser, with_scorer
+from erec_jax.pipeline.origin import find_origin
+from erec_jax.pipeline.workdir import Setup
 from erec_jax.settings import Settings
-from erec_jax.training import Architecture
 
 BERT, ROBERTA = "google-bert/bert-base-uncased", "FacebookAI/roberta-base"
 SENTENCES = {
@@ -39,9 +40,11 @@ SENTENCES = {
 
 
 def origin(**changes):
-    values = configs.read_config("erec", SAMPLE.parents[1] / "configs", changes)
+    values = config_files.read_config("erec", changes)
     settings = with_sample(configs.build(Settings, values))
-    return find_origin(settings, build_splits(settings), None)
+    return find_origin(
+        settings, build_splits(settings), Path("absent"), Hardware.of(settings, None)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -124,7 +127,7 @@ def test_a_run_with_a_blank_predicts_exports_and_is_built_on(tmp_path, capsys):
     assert "pooling=cls" in run(*export, "--format=huggingface", status=1).err
     run(*export, "--format=stablehlo")
     questions = list(read_questions(f"{SAMPLE}/copa_test.csv", "copa"))
-    pair = Run.open(first).sequencer.questions(questions).alternatives[0][0]
+    pair = Setup.read(first).sequencer(None).questions(questions).alternatives[0][0]
     program = jax.export.deserialize(bytearray((tmp_path / "out/scorer.stablehlo").read_bytes()))
     weights = safetensors.numpy.load_file(tmp_path / "out/weights.safetensors")
     want = json.loads(predictions.splitlines()[0])["scores"][0]

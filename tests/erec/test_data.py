@@ -7,7 +7,7 @@ import tracemalloc
 
 import pytest
 
-from coins_jax.core import cli, configs
+from coins_jax.core import config_files, configs
 from coins_jax.core.errors import UserError
 from erec_jax.data import pairs
 from erec_jax.data.pairs import PairStream, pair_files
@@ -41,7 +41,9 @@ def read_pairs(path, task="copa"):
 
 def splits(preset="", **values):
     values = {key.replace("data_", "data."): str(value) for key, value in values.items()}
-    return build_splits(configs.build(Settings, cli.read_config(f"erec:{preset}") | values))
+    return build_splits(
+        configs.build(Settings, config_files.read_config(f"erec:{preset}") | values)
+    )
 
 
 @pytest.mark.parametrize(
@@ -158,7 +160,7 @@ def test_running_text_gives_consecutive_sentences(saved, text):
     [
         ("It rained, so we left. We got home.\n", ":1: not a layout.*task=sct"),
         ("1\tIt rained.\n2\tWe left.\n", ":1: not a layout"),
-        ("result,reason\nIt broke.,It fell.\nWe left.,It rained.\n", ":1: unknown header"),
+        ("then,first\nIt broke.,It fell.\nWe left.,It rained.\n", ":1: unknown header"),
         ("cause,effect\nIt fell.,\n", ":2: 1 filled cell"),
         ("so\ta\tb\nso\tc\td\nwhile\te\tf\n", ":3: cannot tell which side of 'while'"),
         ("IsA\tcup\tthing\n", "holds no causal pairs"),
@@ -204,7 +206,7 @@ def table(ids, texts):
     return f"id,{HEADER},answer\n" + "".join(rows)
 
 
-def test_held_out_questions_leave_training_by_id_and_by_text(saved):
+def test_held_out_questions_leave_training_by_their_text_alone(saved):
     turned_round = "y,a 91!,p91,Other.,cause,1\n"
     found = splits(
         data_train=saved(
@@ -213,18 +215,22 @@ def test_held_out_questions_leave_training_by_id_and_by_text(saved):
         data_dev=saved(table(["d", "e"], [81, 90]), "dev"),
         data_test=saved(table(["k7", "t"], [90, 91]), "test"),
     )
-    assert [[q.id for q in split] for split in (found.train, found.dev)] == [["u", "v", "x"], ["d"]]
+    assert [[q.id for q in split] for split in (found.train, found.dev)] == [
+        ["k7", "u", "v", "x"],
+        ["d"],
+    ]
     assert found.report["removed"] == {
-        "train_questions_in_test": 2,
+        "train_questions_in_test": 1,
         "dev_questions_in_test": 1,
         "train_questions_in_dev": 1,
     }
     assert {Pair("P81", "B81").key, Pair("P90", "A90").key} <= found.held_out
 
 
-def test_files_that_each_number_their_own_rows_lose_nothing(saved):
-    train = saved(table(range(1, 11), range(10)), "train")
-    found = splits(data_train=train, data_test=saved(table(range(5), range(50, 55)), "test"))
+@pytest.mark.parametrize("first_id", [0, 4])
+def test_an_id_of_another_file_is_no_leak(saved, first_id):
+    train, ids = saved(table(range(1, 11), range(10)), "train"), range(first_id, first_id + 5)
+    found = splits(data_train=train, data_test=saved(table(ids, range(50, 55)), "test"))
     assert (len(found.train), len(found.dev), sum(found.report["removed"].values())) == (8, 2, 0)
 
 
@@ -251,9 +257,10 @@ def test_copa_splits(real_data):
 
 @pytest.mark.parametrize(
     ("train", "test", "shared"),
-    [("test", "valnew", 15), ("test", "testnew", 756), ("val", "valnew", 1556)],
+    [("test", "valnew", 17), ("test", "testnew", 907), ("val", "valnew", 1556)],
 )
 def test_story_cloze_overlaps_are_removed(real_data, train, test, shared):
+    """Beyond the 15 and 756 equal contexts come those that were only corrected or varied."""
     train, test = (real_data / f"story_cloze/{name}.csv" for name in (train, test))
     found = splits(task="sct", data_train=train, data_test=test)
     assert found.report["removed"]["train_questions_in_test"] == shared

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from runs import flip_a_byte, largest_file
 from scipy.special import expit
 
-from coins_jax.core import hosts
 from coins_jax.core.errors import Stopped, UserError
+from coins_jax.core.parallel import hosts
 from erec_jax.graph import deepwalk, skipgram
 from erec_jax.graph.edges import from_edges
 from erec_jax.graph.embedding import embed

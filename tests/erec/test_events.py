@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from tokenizers import BertWordPieceTokenizer, Tokenizer
 
 from coins_jax.core.errors import UserError
-from erec_jax import events
+from erec_jax.data import events
+from erec_jax.data.events import find_events
 from erec_jax.data.records import Question
-from erec_jax.events import find_events
 from erec_jax.graph.vectors import Vectors
-from erec_jax.sequences import Sequencer, Text
-from erec_jax.vocabulary import SPECIAL, Vocabulary
+from erec_jax.inputs.sequences import Sequencer, Text
+from erec_jax.inputs.vocabulary import SPECIAL, Vocabulary
 
 PIECES = [*SPECIAL, "the", "cup", "it", "sh", "##att", "##ered", "dropped", "rain", ".", "cafe"]
 VOCABULARY = Vocabulary(

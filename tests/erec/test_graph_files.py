@@ -165,7 +165,7 @@ def test_word2vec_text_loads_at_unit_length(saved, header):
         ("a 1 2\nb 1\n", ":2: not a vector"),
         ("a 1 2\nb 0.1 0.2 0.3\n", ":2: more than 2"),
         ("a 1 2\na 3 4\n", "'a' has two"),
-        ("a 1 2\nb nan 4\n", "'b' is zero or not finite"),
+        ("a 1 2\nb nan 4\n", "'b' is not finite"),
     ],
 )
 def test_bad_vectors_are_refused(saved, text, message):

@@ -29,23 +29,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import log_softmax
 
-from coins_jax.core.batching import assign
-from coins_jax.core.mesh import MeshShape, make_mesh, mesh_of
-from coins_jax.core.passes import Hardware
-from coins_jax.core.trainer import Trainer
-from erec_jax import choice, packing, pretraining
-from erec_jax.corruption import corrupt
-from erec_jax.packing import Shape
-from erec_jax.sequences import Sequencer, Text
+from coins_jax.core.parallel.mesh import MeshShape, make_mesh, mesh_of
+from coins_jax.core.parallel.microbatches import Hardware
+from coins_jax.core.training.packing import assign
+from coins_jax.core.training.trainer import Trainer
+from erec_jax.inputs import packing
+from erec_jax.inputs.corruption import corrupt
+from erec_jax.inputs.packing import Shape
+from erec_jax.inputs.sequences import Sequencer, Text
+from erec_jax.inputs.vocabulary import Vocabulary
+from erec_jax.objectives import choice, pretraining
+from erec_jax.objectives.training import MODEL, Labelled, score
 from erec_jax.settings import FineTuning, Pretraining
-from erec_jax.training import MODEL, Labelled, score
-from erec_jax.vocabulary import Vocabulary
 
 RNG = np.random.default_rng(0)
 SHARED = {"epochs": 1, "batch_size": 12, "learning_rate": 1e-3, "weight_decay": 0.01}
 SHARED |= {"clip_norm": 1, "optimizer": "bertadam", "warmup": 0}
-COPA = FineTuning(**SHARED, length=0, loss="margin", margin=0.37, held_out=0.2)
-STAGE_TWO = Pretraining(**SHARED, length=24, dae_loss="softmax", probe_every=10)
+COPA = FineTuning(**SHARED, length=0, loss="margin", margin=0.37, average=0.0, held_out=0.2)
+STAGE_TWO = Pretraining(**SHARED, length=24, dae_loss="softmax", margin=0.37, probe_every=10)
 ONE_DEVICE = Hardware(mesh_of(jax.devices()[:1]))
 VOCABULARY = Vocabulary.learn(["a b c d e f g h i j k l m n o p q r s t u v w x y z"], 9)
 SEQUENCER = Sequencer(VOCABULARY, 64, None, "textblob", "first")
@@ -178,11 +179,12 @@ def test_stage_two_gives_the_same_losses_on_any_mesh_and_under_accumulation():
     dev = Labelled(QUESTIONS, ANSWERS)
     training = dataclasses.replace(STAGE_TWO, batch_size=20)
     task = pretraining.pretraining_task(config, TABLE, training, SEQUENCER, PAIRS, dev, seed=0)
-    params = {MODEL: pretraining.Architecture(pretraining.Pretrainer, config).start_from({}, 0)}
+    architecture = pretraining.Architecture(pretraining.Pretrainer, config)
+    params = {MODEL: architecture.start_from({}, 0)}
     assert len(task.batch(0)[MODEL].candidates) > 1
 
     def losses(hardware):
-        trainer = Trainer(task, params, hardware)
+        trainer = Trainer(task, {MODEL: architecture.shapes}, hardware)
         state, first = trainer.advance(trainer.start(params), 0)
         return [float(loss[MODEL]) for loss in (first, trainer.advance(state, 1)[1])]
 
@@ -197,8 +199,8 @@ sizes = st.builds(
 
 @given(st.lists(sizes, min_size=1, max_size=8))
 def test_every_example_fits_the_chosen_layout(batch):
-    shape, per_pass = packing.best_layout([batch], Shape(*np.max(batch, axis=0).tolist()))
-    assert per_pass >= 1
+    shape, microbatch_size = packing.best_layout([batch], Shape(*np.max(batch, axis=0).tolist()))
+    assert microbatch_size >= 1
     rows = assign(batch, shape)
     assert sorted(functools.reduce(operator.iadd, rows, [])) == list(range(len(batch)))
     assert all((np.sum([batch[index] for index in row], axis=0) <= shape).all() for row in rows)

@@ -13,7 +13,7 @@ SMALL = {"layers": 2, "width": 32, "heads": 2, "inner_width": 64}
 
 @pytest.mark.parametrize("name", ROWS)
 def test_a_row_runs_on_stand_ins(name, tmp_path, monkeypatch):
-    for package in ("ctranslate2", "gensim", "pandas"):
+    for package in ("ctranslate2", "uv"):
         pytest.importorskip(package, reason="needs the bench extra")
     contest, inputs, encoder, graphs, module = map(
         importlib.import_module, ("contest", "inputs", "encoder", "graphs", ROWS[name])

@@ -10,7 +10,7 @@ import pytest
 
 import coins_jax.cli
 import erec_jax.cli
-from coins_jax.core import tables
+from coins_jax.core.io import reading
 from coins_jax.data.splits import SAMPLE
 
 STORY = [
@@ -110,7 +110,7 @@ def test_limits_are_refused_in_one_line(check, monkeypatch):
     assert ":2: a line of over 1,000,000" in check(coins_jax, "A b. C d.\n" + "x" * 10**7, status=1)
     cell = "sentence1,sentence2\nA b.," + "x" * 200_000
     assert ":2: a cell of over 131,072" in check(coins_jax, cell, status=1)
-    monkeypatch.setattr(tables, "MOST_BYTES", 5)
+    monkeypatch.setattr(reading, "MOST_BYTES", 5)
     assert "is held in memory" in check(coins_jax, "A b. C d.\n", status=1)
 
 

@@ -10,18 +10,19 @@ import threading
 
 import numpy as np
 import pytest
-import tensorflow_datasets as tfds
 
-from coins_jax.core import datasets
 from coins_jax.core.errors import UserError
+from coins_jax.core.io import datasets
 from coins_jax.data.glucose import read_annotations
 from coins_jax.data.splits import SAMPLE
 from coins_jax.data.stories import read_stories
-from erec_jax.data.builders import Copa
 from erec_jax.data.pairs import PairStream, pair_files
 from erec_jax.data.questions import question_to_json, read_questions
 from erec_jax.data.splits import SAMPLE as CHOICES
 
+tfds = pytest.importorskip(
+    "tensorflow_datasets", reason="TensorFlow Datasets has no build for Python 3.15"
+)
 ITEM = """<copa-corpus><item id="{}" asks-for="cause" most-plausible-alternative="2">
 <p>Zoë cried.</p><a1>She won.</a1><a2>She fell.</a2></item></copa-corpus>"""
 
@@ -83,7 +84,9 @@ def test_copa_is_downloaded_and_unpacked(tmp_path, monkeypatch):
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setattr(Copa, "URL", f"http://127.0.0.1:{server.server_port}/copa.tgz")
+        monkeypatch.setattr(
+            "erec_jax.data.builders.Copa.URL", f"http://127.0.0.1:{server.server_port}/copa.tgz"
+        )
         try:
             assert questions("tfds:copa@test", "copa") == questions(str(file), "copa")
         finally:

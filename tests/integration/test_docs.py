@@ -11,11 +11,10 @@ import pytest
 
 import coins_jax.cli
 import erec_jax.cli
-from coins_jax.core import cli
-from coins_jax.core.configs import read_config
+from coins_jax.core.config_files import read_config
 from coins_jax.core.sweeps import command
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 MAINS = {"coins-jax": coins_jax.cli.main, "erec-jax": erec_jax.cli.main}
 
 
@@ -27,6 +26,7 @@ def expanded(script):
     return list(map(shlex.split, printed.splitlines()))
 
 
+@pytest.mark.slow
 def test_the_published_commands_accept_their_data(real_data, tmp_path, monkeypatch, capsys):
     """Each method's run is planned at tiny size: its settings are checked and its files read."""
     monkeypatch.chdir(tmp_path)
@@ -37,14 +37,16 @@ def test_the_published_commands_accept_their_data(real_data, tmp_path, monkeypat
     )
     for system, *flags in expanded(script):
         small = {"sweep": ["--seeds=0"], "train": [f"--config={system[:-4]}:tiny", "--dry_run"]}
+        replaced = {"sweep": "--seeds=", "train": "--config="}.get(flags[0], ())
+        flags = [flag for flag in flags if not flag.startswith(replaced)]
         # A dry run leaves no model.
         if flags[0] != "evaluate" and not any("init_from" in flag for flag in flags):
             assert MAINS[system]([*flags, *small.get(flags[0], [])]) == 0, capsys.readouterr().err
     by_method = {job.overrides["method"]: (system, job) for system, job in runs}
     assert len(by_method) == 12
     for system, job in by_method.values():
-        build = importlib.import_module(f"{system}_jax.pipeline").build
-        pipeline = build(cli.read_config(f"{system}:tiny", job.overrides), job.workdir)
+        build = importlib.import_module(f"{system}_jax.pipeline.assembly").build
+        pipeline = build(read_config(f"{system}:tiny", job.overrides), job.workdir)
         assert pipeline.data["splits"]["test"]["size"] >= 100
 
 
@@ -54,7 +56,7 @@ def test_every_setting_is_described(system, folder):
     section = (
         r"^(annotator|training|knowledge(?=.[^m])|embedding|pretraining|intermediate|copa|sct)\."
     )
-    keys = {re.sub(section, "", key) for key in read_config(system, ROOT / "configs")}
+    keys = {re.sub(section, "", key) for key in read_config(system)}
     assert not [key for key in keys if f"`{key}`" not in page]
 
 

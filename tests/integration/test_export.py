@@ -1,6 +1,7 @@
 """Each export against its workdir, and the manual's examples in a process without this project."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -17,15 +18,14 @@ from runs import ROOT, Process, listing, read
 
 import coins_jax.cli
 import erec_jax.cli
-from coins_jax import gpt2
-from coins_jax.core.checkpoints import Checkpoint, trained
-from coins_jax.core.selfcheck import telling_params
+from coins_jax import methods
+from coins_jax.core.training.checkpoints import Checkpoint, trained
+from coins_jax.core.workflow.selfcheck import large_random_params
 from coins_jax.data.records import Story
-from coins_jax.run import Run
-from erec_jax import run as erec_run
 from erec_jax.data.questions import read_questions
 from erec_jax.data.splits import SAMPLE
-from erec_jax.training import MODEL
+from erec_jax.objectives.training import MODEL
+from erec_jax.pipeline.prediction import Predictor
 
 EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.S)
 MAIN = {"coins": coins_jax.cli.main, "erec": erec_jax.cli.main}
@@ -57,7 +57,7 @@ def export(run, tmp_path):
         run(
             system, "export", f"--model={workdir}", f"--format={kind}", f"--output={folder}", *flags
         )
-        assert read(folder / "export.json")["format_version"] == 1
+        assert read(folder / "export.json")["format_version"] == 2
         private = re.compile(
             f"{re.escape(str(ROOT))}|{tmp_path.name}|grandmother used|spicy curry".encode()
         )
@@ -68,14 +68,14 @@ def export(run, tmp_path):
 
 
 def replace_params(workdir, stage, shapes):
-    Checkpoint(trained(workdir, stage).folder).save(telling_params(shapes))
+    Checkpoint(trained(workdir, stage).folder).save(large_random_params(shapes))
 
 
 @pytest.fixture
 def coins(tiny_run, tmp_path):
     """With large random weights: the tiny model writes much the same whatever it reads."""
     workdir = shutil.copytree(tiny_run("coins").workdir, tmp_path / "coins")
-    shapes = gpt2.shapes(Run.open(workdir).config)
+    shapes = methods.load(workdir).shapes()
     replace_params(workdir, "joint", {"rule": shapes, "sentence": shapes})
     (tmp_path / "story.txt").write_text(STORY)
     return workdir
@@ -84,7 +84,7 @@ def coins(tiny_run, tmp_path):
 @pytest.fixture
 def erec(tiny_run, tmp_path):
     workdir = shutil.copytree(tiny_run("erec").workdir, tmp_path / "erec")
-    replace_params(workdir, "fine_tuning", {MODEL: erec_run.Run.open(workdir).params})
+    replace_params(workdir, "fine_tuning", {MODEL: Predictor.load(workdir).params})
     (tmp_path / "question.csv").write_text(QUESTION)
     return workdir
 
@@ -112,7 +112,7 @@ def test_coins_from_orbax_with_the_workdir_gone(coins, export, run, tmp_path):
 
 
 def test_coins_in_pytorch(coins, export):
-    folder, ours = export("coins", coins, "huggingface"), Run.open(coins)
+    folder, ours = export("coins", coins, "huggingface"), methods.load(coins)
     story = Story("", tuple(STORY.replace("[MASK]", ". .").replace(". ", ".|").split("|")), (2, 3))
     tokens = ours.sequencer.rule_prompt(ours.sequencer.view(story, story.missing), 1, 0)
     text = "[SOS] Ann baked a cake. It smelled good.[SEP] Everyone asked for more.[EOS]"
@@ -122,13 +122,29 @@ def test_coins_in_pytorch(coins, export):
         theirs = transformers.AutoModelForCausalLM.from_pretrained(folder / name)
         want = theirs(torch.tensor(tokens[None])).logits.detach()
         model, length = (
-            gpt2.bind(ours.config, jax.device_get(ours.params(stage, name))),
+            ours.backbones.config.bind(jax.device_get(ours.backbones.trained(stage, name))),
             len(tokens),
         )
         inputs = tokens[None], np.arange(length)[None], np.tri(length, dtype=bool)[None]
         got = jax.jit(lambda model, *inputs: model.logits(model(*inputs)))(model, *inputs)
-        np.testing.assert_allclose(got[..., : ours.config.vocab_size], want, atol=1e-3)
+        np.testing.assert_allclose(got[..., : ours.backbones.config.vocab_size], want, atol=1e-3)
     assert example(folder).startswith(text)
+
+
+@pytest.mark.parametrize("major", [4, 5])
+def test_the_tokenizers_output_is_the_models_input(coins, export, major):
+    if major == 4 and "TRANSFORMERS_4" not in os.environ:
+        pytest.skip("TRANSFORMERS_4 does not name a folder with that version, as .ci/run does")
+    program = """
+import sys, transformers as t
+inputs = t.AutoTokenizer.from_pretrained(sys.argv[1])("[SOS] Ann ran.", return_tensors="pt")
+model = t.GPT2LMHeadModel.from_pretrained(sys.argv[1])
+print(t.__version__[0], bool((model(**inputs).logits == model(inputs.input_ids).logits).all()))
+"""
+    env = os.environ | ({"PYTHONPATH": os.environ["TRANSFORMERS_4"]} if major == 4 else {})
+    folder = export("coins", coins, "huggingface") / "sentence"
+    printed = subprocess.check_output([sys.executable, "-c", program, folder], env=env, text=True)
+    assert printed.split() == [str(major), "True"]
 
 
 def test_coins_as_stablehlo(coins, export, run, tmp_path):
@@ -165,10 +181,12 @@ def test_erec_as_stablehlo(erec, export, run, tmp_path):
     assert float(example(folder)) == pytest.approx(want["scores"][0], abs=1e-4)
 
     ours, questions = (
-        erec_run.Run.open(erec),
+        Predictor.load(erec),
         list(read_questions(f"{SAMPLE}/copa_test.csv", "copa")),
     )
-    pairs = [pair for each in ours.sequencer.questions(questions).alternatives for pair in each]
+    pairs = [
+        pair for each in ours.encoding.sequencer.questions(questions).alternatives for pair in each
+    ]
     inputs = np.full((3, len(pairs), 70), -1, np.int32)
     for row, pair in enumerate(pairs):
         inputs[:, row, : len(pair.tokens)] = pair[:3]
@@ -185,7 +203,7 @@ def test_only_plain_bert_goes_to_pytorch(erec, export, run, tmp_path):
 
     config = erec / "config.json"
     config.write_text(config.read_text().replace('"method": "erec"', '"method": "bert"'))
-    replace_params(erec, "fine_tuning", {MODEL: erec_run.Run.open(erec).params})
+    replace_params(erec, "fine_tuning", {MODEL: Predictor.load(erec).params})
     want = json.loads(run("erec", "predict", f"--model={erec}", f"--input={tmp_path}/question.csv"))
     folder = export("erec", erec, "huggingface")
     inputs = transformers.AutoTokenizer.from_pretrained(folder)(

@@ -10,7 +10,7 @@ import pytest
 from runs import STAGES, Process, arrays, flip_a_byte, largest_file, listing, read, train_flags
 
 from coins_jax.cli import main
-from coins_jax.core import stages
+from coins_jax.core.workflow import stages
 
 # So that kills land inside saves.
 RESTLESS = "--config.checkpoint_minutes=0"

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 from coins_jax import gpt2, layouts
-from coins_jax.core.attention import attention
-from coins_jax.core.layers import Dropout
-from coins_jax.core.selfcheck import telling_params
+from coins_jax.core.nn.attention import attention
+from coins_jax.core.nn.layers import Dropout
+from coins_jax.core.workflow.selfcheck import large_random_params
 from coins_jax.decoding import generate
+from coins_jax.gpt2 import GPT2Config
 from coins_jax.layouts import Markers, unpad
 from coins_jax.packing import Pair, Shape, pack
 from coins_jax.training import LanguageLoss
@@ -41,9 +42,9 @@ def test_fused_attention_matches_float32(queries, keys):
 def test_the_fused_search_scores_as_the_float32_forward_pass(beam):
     config = gpt2.GPT2Config(200, layers=2, width=64, heads=2, inner_width=128)
     marks, rng = Markers(*range(192, 200)), np.random.default_rng(0)
-    params = jax.tree.map(lambda array: 0.6 * array, telling_params(gpt2.shapes(config)))
+    params = jax.tree.map(lambda array: 0.6 * array, large_random_params(config.shapes))
     prompts = [rng.integers(192, size=size) for size in (2, 17, 39)]
-    model = gpt2.for_decoding(dataclasses.replace(config, dtype="bfloat16"), params)
+    model = GPT2Config.for_decoding(dataclasses.replace(config, dtype="bfloat16"), params)
     search = jax.jit(lambda m, p: generate(m, p, marks, limit=12, beam=beam, rules=False))
     tokens, scores = jax.device_get(search(model, layouts.stack(prompts, (4, 48))))
     loss = jax.jit(LanguageLoss(config))

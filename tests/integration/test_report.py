@@ -11,7 +11,7 @@ from tensorboardX import SummaryWriter
 
 import coins_jax.cli
 import erec_jax.cli
-from coins_jax.core.report.charts import read_scalars
+from coins_jax.core.reporting.charts import read_scalars
 
 HOSTILE = '</script><img src=x onerror="document.title=1"> <b>Zoë</b> & {{ 7 * 7 }}'
 

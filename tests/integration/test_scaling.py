@@ -12,18 +12,18 @@ from references import vocabulary
 from runs import Process
 
 import erec_jax.cli
-from coins_jax import gpt2
 from coins_jax.cli import main
-from coins_jax.core import dry_run, mesh, selfcheck
-from coins_jax.core.mesh import MeshShape, make_mesh
-from coins_jax.core.optimizers import Training
-from coins_jax.core.passes import Hardware
-from coins_jax.core.trainer import Trainer
+from coins_jax.core.parallel import mesh
+from coins_jax.core.parallel.mesh import MeshShape, make_mesh
+from coins_jax.core.parallel.microbatches import Hardware
+from coins_jax.core.training.optimizers import Training
+from coins_jax.core.training.trainer import Trainer
+from coins_jax.core.workflow import dry_run, selfcheck
 from coins_jax.gpt2 import GPT2Config
 from coins_jax.layouts import Limits
 from coins_jax.packing import Pair
 from coins_jax.recursion import Drafts, Stepper, recurse
-from coins_jax.training import language_task
+from coins_jax.training import Boosts, language_task
 
 SMALL = GPT2Config(50264, dtype="bfloat16")
 XL = dataclasses.replace(SMALL, layers=48, width=1600, heads=25, inner_width=6400, remat=True)
@@ -35,10 +35,8 @@ PAPER = Training(epochs=3, batch_size=4, learning_rate=1e-5, weight_decay=0, cli
 def make_trainer(config, devices, names=("model",)):
     rng = np.random.default_rng(0)
     items = [{name: [[Pair(*rng.integers(200, size=(2, 20)))]] for name in names} for _ in range(8)]
-    task = language_task(
-        items, items, config, vocabulary().marks, PAPER, added_token_boost=1, seed=0
-    )
-    return Trainer(task, dict.fromkeys(names, gpt2.shapes(config)), Hardware(devices))
+    task = language_task(items, items, config, PAPER, Boosts(), seed=0)
+    return Trainer(task, dict.fromkeys(names, config.shapes), Hardware(devices))
 
 
 @pytest.mark.parametrize("config", SIZES)
@@ -55,16 +53,14 @@ def test_the_recursion_lowers_for_256_tpus(config):
     pod = make_mesh(MeshShape(), 256)
 
     def complete(params, drafts):
-        model = gpt2.for_decoding(config, params)
-        stepper = Stepper(vocabulary().marks, Limits(32, 128, 5))
+        model = config.for_decoding(params)
+        stepper = Stepper(vocabulary().marks, Limits(32, 128, 5, 0, 0))
         return recurse(model, model, drafts, stepper, context_length=160)
 
     def shaped(shape, dtype, sharding):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
-    params = jax.tree.map(
-        lambda a: shaped(a.shape, a.dtype, mesh.replicated(pod)), gpt2.shapes(config)
-    )
+    params = jax.tree.map(lambda a: shaped(a.shape, a.dtype, mesh.replicated(pod)), config.shapes)
     shapes = [((8, 48), "int32"), ((8,), bool), ((2, 2, 128), "int32"), ((2, 2), bool)]
     drafts = Drafts(*(shaped((256 * 64, *s), dtype, mesh.row_sharding(pod)) for s, dtype in shapes))
     with mesh.target("tpu"):
@@ -82,7 +78,7 @@ def measure(devices, *sizes):
     config = dataclasses.replace(TOY, remat=sizes[0] > 1)
     found = jax.devices()[:devices]
     trainer = make_trainer(config, jax.sharding.Mesh(np.reshape(found, (-1, *sizes)), mesh.AXES))
-    state = trainer.start(selfcheck.telling_params(trainer.shapes.params))
+    state = trainer.start(selfcheck.large_random_params(trainer.shapes.params))
     held = [sum(a.addressable_shards[0].data.nbytes for a in jax.tree.leaves(p)) for p in state[1:]]
     planned = dry_run.memory(trainer)
     assert held == [planned["parameters"], planned["optimiser"]]
@@ -99,7 +95,8 @@ def measure(devices, *sizes):
 def measured():
     cases = {"data": (8, 1, 1), "fsdp": (8, 8, 1), "tensor": (4, 1, 4), "sixteen": (16, 4, 2)}
     program = (
-        "import json, sys; sys.path.insert(0, 'tests'); from test_scaling import measure; "
+        "import json, sys; sys.path[:0] = 'tests', 'tests/integration'; "
+        "from test_scaling import measure; "
         f"print(json.dumps({{name: measure(*case) for name, case in {cases}.items()}}))"
     )
     with Process("-c", program, env={"JAX_NUM_CPU_DEVICES": "16"}) as process:

@@ -72,9 +72,12 @@ def test_a_sweep_is_split_shares_survives_resumes_and_tabulates(tmp_path, capsys
         for name in ("bert", "causal-bert")
     )
     assert bert[0] != bert[1]
-    interval = stats.ttest_1samp(bert, 0).confidence_interval()
-    found = [float(table["BERT"][key]) for key in ("mean", "low", "high", "published")]
-    assert found == pytest.approx([np.mean(bert), *interval, 75.4])
+    mean, low, high, published = (
+        float(table["BERT"][k]) for k in ("mean", "low", "high", "published")
+    )
+    assert [mean, (low + high) / 2, published] == pytest.approx([np.mean(bert)] * 2 + [75.4])
+    # Wider than the seeds alone would make it if their spread were known.
+    assert high - low > 2 * 1.96 * stats.sem(bert)
     assert float(table["'=Causal | BERT"]["difference"]) == pytest.approx(
         np.mean(causal) - np.mean(bert)
     )
@@ -151,3 +154,15 @@ def test_sigterm_stops_the_run_too_and_the_sweep_goes_on_later(tmp_path):
     assert not (tmp_path / "erec_table1/causalbert").exists()
     with Process(*flags, f"--workdir={tmp_path}") as process:
         assert "fine_tuning: continuing" in process.ends_with(0)
+
+
+def test_rows_with_like_names_are_runs_of_their_own(tmp_path, monkeypatch, capsys):
+    jobs, config = [], tmp_path / "mine.py"
+    monkeypatch.setattr(command, "_train", lambda _, job, __: jobs.append(job) or True)
+    config.write_text(OWN.replace("=Causal | BERT", "BERT+").replace("Fewer questions", "+++"))
+    assert sweep(f"{config}:tiny", tmp_path, "--seeds=0", "--rows=1,2,3") == 0
+    assert [job.overrides["method"] for job in jobs] == ["bert", "causal_bert", "bert"]
+    assert {job.workdir.parent.parent.name for job in jobs} == {"mine"}
+    config.write_text(OWN.replace("=Causal | BERT", "BERT"))
+    assert sweep(f"{config}:tiny", tmp_path) == 1
+    assert "2 rows are named BERT" in capsys.readouterr().err

@@ -6,10 +6,11 @@ from typing import Any
 
 from etils.epath import Path
 
-from coins_jax.core import dry_run, hosts, selfcheck
 from coins_jax.core.errors import UserError
-from coins_jax.core.pipeline import Build
-from coins_jax.core.stages import REPORT
+from coins_jax.core.parallel import hosts
+from coins_jax.core.workflow import dry_run, selfcheck
+from coins_jax.core.workflow.pipeline import Build
+from coins_jax.core.workflow.stages import REPORT
 
 
 def _join_hosts(args: argparse.Namespace) -> None:
@@ -30,7 +31,10 @@ def train(
         raise UserError("--devices is for --dry_run only; a run uses all devices that JAX sees")
     _join_hosts(args)
     pipeline = build(args.values, args.workdir, 0)
-    results = pipeline.execute(args.workdir, redo=args.redo, reuse=args.reuse, shared=args.shared)
+    with hosts.catching_sigterm():
+        results = pipeline.execute(
+            args.workdir, redo=args.redo, reuse=args.reuse, shared=args.shared
+        )
     if hosts.is_leader():
         show(results, args.workdir)
         print(f"\nCurves, scores and every test item are in {args.workdir / REPORT}")

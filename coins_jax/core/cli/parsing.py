@@ -1,40 +1,56 @@
 """What both commands share: flags in, one line out for any fault of the user's."""
 
 import argparse
-import contextlib
 import importlib.metadata
-import importlib.resources
 import io
 import json
 import logging
 import os
 import sys
 import typing
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, TextIO
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 from etils.epath import Path
 
-from coins_jax.core import configs, files
+from coins_jax.core import configs
+from coins_jax.core.config_files import read_config
 from coins_jax.core.errors import Stopped, UserError
+from coins_jax.core.io import files
 from coins_jax.core.progress import log_beside_bars
+from coins_jax.core.workflow.outputs import destination
+
+logger = logging.getLogger(__name__)
 
 SOURCE = "a file, a folder, tfds:NAME, or - for standard input"
 
 
+class _Once(argparse.Action):
+    """Stores a flag's value. argparse's own action would drop all but the last of several."""
+
+    def __call__(self, _: Any, found: argparse.Namespace, value: Any, flag: Any = None) -> None:
+        if (first := vars(found).setdefault("given", {}).setdefault(self.dest, value)) != value:
+            raise UserError(f"{flag} is given twice, as {first} and as {value}; give it once")
+        setattr(found, self.dest, value)
+
+
 class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any):
+        super().__init__(**options)
+        self.register("action", None, _Once)
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}; see `{self.prog} --help`")
 
 
 def path(text: str) -> Path:
-    return Path(text).expanduser()
+    return files.named(text)
 
 
 class Commands:
     """The parser of `SYSTEM-jax`. It starts with the commands that both systems have."""
 
-    def __init__(self, system: str, description: str):
+    def __init__(self, system: str, description: str, formats: Sequence[str] = ()):
         self.system = system
         self.parser = Parser(prog=f"{system}-jax", description=description)
         version = importlib.metadata.version("coins-jax")
@@ -99,7 +115,7 @@ class Commands:
 
         self.export = self.add_using_model("export", "Write a trained model for use elsewhere.")
         self.export.add_argument(
-            "--format", required=True, choices=("orbax", "huggingface", "stablehlo")
+            "--format", required=True, choices=("orbax", "huggingface", "stablehlo", *formats)
         )
         self.export.add_argument("--output", type=path, required=True, help="a new folder")
 
@@ -132,38 +148,20 @@ class Commands:
         return args
 
 
-def shipped_configs() -> Path:
-    return Path(str(importlib.resources.files("coins_jax.configs") / "coins.py")).parent
-
-
-def read_config(spec: str, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    return configs.read_config(spec, shipped_configs(), overrides)
-
-
 def _overrides(flags: Sequence[str]) -> dict[str, str]:
     """`--config.KEY=VALUE` and `--config.KEY VALUE` by key."""
-    values, rest = {}, iter(flags)
+    values: dict[str, str] = {}
+    rest = iter(flags)
     for flag in rest:
         key, equals, value = flag.removeprefix("--config.").partition("=")
         given = value if equals else next(rest, None)
         if not flag.startswith("--config.") or given is None:
             raise UserError(f"cannot read {flag}; settings are given as --config.KEY=VALUE")
+        # Scripts keep settings in a variable, and change some of them after it.
+        if values.get(key, given) != given:
+            logger.warning("--config.%s is given twice: %s replaces %s", key, given, values[key])
         values[key] = given
     return values
-
-
-def destination(output: Path | None, *sources: str) -> contextlib.AbstractContextManager[TextIO]:
-    """Where `--output` leads. A file is replaced only once all has been written."""
-    if output is None:
-        return contextlib.nullcontext(sys.stdout)
-    if output.is_dir() or not (files.is_remote(output) or output.parent.is_dir()):
-        raise UserError(f"--output={output} cannot be written; name a file in a folder that exists")
-    if any(os.path.realpath(output) == os.path.realpath(path(source)) for source in sources):
-        raise UserError(f"--output={output} is the input; name another file")
-    # A pipe or a device, such as /dev/stdout, must be written to, not replaced.
-    if os.path.islink(output) or (os.path.exists(output) and not os.path.isfile(output)):
-        return open(output, "w", encoding="utf-8")
-    return files.replacing(output)
 
 
 def write_report(render: Callable[[Path], str], args: argparse.Namespace) -> None:

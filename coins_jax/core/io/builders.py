@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 import tensorflow_datasets as tfds
 from etils.epath import Path
 
-from coins_jax.core import files
-from coins_jax.core.datasets import SPLITS
 from coins_jax.core.errors import UserError
+from coins_jax.core.io import files
+from coins_jax.core.io.datasets import SPLITS
 
 Text, Texts = tfds.features.Text(), tfds.features.Sequence(tfds.features.Text())
 Example = dict[str, Any]

@@ -70,6 +70,11 @@ def as_file(path: str) -> Path:
     except UserError:
         raise
     except ImportError as error:
+        if sys.version_info >= (3, 15):
+            raise UserError(
+                f"{path} needs TensorFlow Datasets, which has no build for Python 3.15; "
+                "name the files themselves, or install '.[tfds]' under Python 3.14"
+            ) from error
         needs_tensorflow = re.search(r"tensorflow\b", str(error)) is not None
         install = "tensorflow" if needs_tensorflow else "tensorflow-datasets"
         raise UserError(f"{path} needs a library that is missing; pip install {install}") from error

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import pathlib
+import shutil
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TextIO, cast
@@ -13,11 +14,27 @@ from etils.epath import Path, PathLike
 
 from coins_jax.core.errors import UserError
 
-_DRAFT = ".part"
+# No other program gives its files this ending.
+_DRAFT = ".coins-jax-draft"
 
 
 def is_remote(path: PathLike) -> bool:
     return "://" in os.fspath(path)
+
+
+def named(path: PathLike) -> Path:
+    """A path that the user gave."""
+    if is_remote(path):
+        import fsspec.config
+
+        # Orbax and other hosts write to a bucket too, so its listings may not be cached.
+        fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
+    return Path(path).expanduser()
+
+
+def real(path: PathLike) -> Path:
+    """The path in full and through any links, so that it outlasts a change of directory."""
+    return named(path) if is_remote(path) else Path(os.path.realpath(named(path)))
 
 
 def local(path: PathLike) -> pathlib.Path:
@@ -39,12 +56,14 @@ def files_under(folder: Path) -> Iterator[Path]:
 
 
 def remove(path: Path) -> None:
-    if path.exists():
+    if os.path.islink(path):
+        os.unlink(path)
+    elif path.exists():
         Path(path).rmtree()
 
 
-def _draft(path: Path) -> Path:
-    return path.parent / f".{path.name}.{os.getpid()}{_DRAFT}"
+def draft_of(path: Path) -> Path:
+    return path.parent / f".{hash_texts([ascii(path.name)])}.{os.getpid()}{_DRAFT}"
 
 
 def remove_drafts(folder: Path) -> None:
@@ -68,37 +87,20 @@ def naming(path: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[TextIO]:
     """A text file that takes the place of `path` only once it is complete."""
-    draft = _draft(path)
+    draft = draft_of(target := real(path))
     try:
         with naming(path), draft.open("w") as file:
+            if os.path.exists(target):
+                shutil.copymode(target, draft)
             yield cast(TextIO, file)
             if not is_remote(path):
                 # Otherwise a power cut could keep the new name and lose the content.
                 file.flush()
                 os.fsync(file.fileno())
-        draft.replace(path)
+        draft.replace(target)
     except BaseException:
         remove(draft)
         raise
-
-
-@contextlib.contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """A folder to fill, which is left at `path` only if filling it succeeds."""
-    if children(path) or (path.exists() and not path.is_dir()):
-        raise UserError(f"{path} exists and is not empty; name a new folder, or delete it")
-    # A bucket cannot rename a folder, and an empty folder may be a mount point.
-    draft = path if is_remote(path) or path.exists() else _draft(path)
-    draft.mkdir(parents=True, exist_ok=True)
-    try:
-        with naming(path):
-            yield draft
-    except BaseException:
-        for each in children(draft) if draft == path else [draft]:
-            remove(each)
-        raise
-    if draft != path:
-        draft.rename(path)
 
 
 def to_line(record: Any) -> str:
@@ -123,20 +125,23 @@ def read_json(path: Path | pathlib.Path) -> Any:
 
 
 def read_json_lines(path: Path) -> list[Any]:
-    return [json.loads(line) for line in path.read_bytes().splitlines()]
+    try:
+        return [json.loads(line) for line in path.read_bytes().splitlines()]
+    except ValueError as error:
+        raise UserError(f"{path}: damaged ({error}); restore it") from error
 
 
-def write_sealed(path: Path, value: Any) -> None:
+def write_with_checksum(path: Path, value: Any) -> None:
     """JSON with a checksum of its own."""
     write_lines(path, [{"checksum": hash_texts([json.dumps(value)]), "value": value}])
 
 
-def read_sealed(path: Path) -> Any:
-    """What `write_sealed` wrote; None if the file is absent or damaged."""
+def read_with_checksum(path: Path) -> Any:
+    """What `write_with_checksum` wrote; None if the file is absent or damaged."""
     with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-        sealed = json.loads(path.read_bytes())
-        if sealed["checksum"] == hash_texts([json.dumps(sealed["value"])]):
-            return sealed["value"]
+        stored = json.loads(path.read_bytes())
+        if stored["checksum"] == hash_texts([json.dumps(stored["value"])]):
+            return stored["value"]
     return None
 
 

@@ -9,9 +9,9 @@ import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from coins_jax.core import tables
 from coins_jax.core.errors import UserError
-from coins_jax.core.tables import Line
+from coins_jax.core.io import reading
+from coins_jax.core.io.reading import Line
 
 Summary = dict[str, Any]
 
@@ -50,16 +50,16 @@ def inspect(
         path, listener = copy.name if is_pipe else source, _Layouts()
         try:
             kind = kind or guess(path)
-            tables.LAYOUTS.handlers = [listener]
-            tables.LAYOUTS.setLevel(logging.DEBUG)
+            reading.LAYOUTS.handlers = [listener]
+            reading.LAYOUTS.setLevel(logging.DEBUG)
             summary = kinds[kind](path)
         except UserError as error:
             raise UserError(str(error).replace(copy.name, source)) from error
         finally:
-            tables.LAYOUTS.setLevel(logging.NOTSET)
+            reading.LAYOUTS.setLevel(logging.NOTSET)
     layouts = {str(file).replace(copy.name, source): how for file, how in listener.by_file.items()}
     return {"kind": kind, "read_as": layouts} | summary
 
 
-def head(file: tables.Path) -> list[Line]:
-    return tables.peek(tables.read_lines(file))[0]
+def head(file: reading.Path) -> list[Line]:
+    return reading.peek(reading.read_lines(file))[0]

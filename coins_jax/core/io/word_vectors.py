@@ -5,18 +5,18 @@ import re
 import numpy as np
 from jaxtyping import Float
 
-from coins_jax.core import tables
 from coins_jax.core.errors import UserError
+from coins_jax.core.io import reading
 
 _ENDS_IN_NUMBER = re.compile(r"\s-?\d*\.\d+([eE][-+]?\d+)?$")
 
 
 def read_word_vectors(path: str) -> tuple[list[str], Float[np.ndarray, "names width"]]:
-    file, *others = tables.data_files(path)
+    file, *others = reading.data_files(path)
     if others:
         raise UserError(f"{path}: holds several files; name the one with the vectors")
     names, rows, promised, width = [], [], None, 0
-    for line in tables.filled(tables.read_lines(file)):
+    for line in reading.filled(reading.read_lines(file)):
         if not width:
             cells = line.text.split()
             if len(cells) == 2 and all(map(str.isdecimal, cells)):

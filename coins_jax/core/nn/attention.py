@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from coins_jax.core.layers import MASKED, Dropout, contract
-from coins_jax.core.mesh import backend, keep_rows, target
+from coins_jax.core.nn.layers import MASKED, Dropout, einsum
+from coins_jax.core.parallel.mesh import backend, shard_rows, target
 
 Heads = Float[Array, "rows heads length size"]
 Weights = Float[Array, "rows heads q kv"]
@@ -23,22 +23,25 @@ def _cudnn_fuses(dtype: str, head_size: int) -> bool:
         or head_size not in range(8, 129, 8)
     ):
         return False
-    # AMD's GPUs give a name here.
+    # AMD's GPUs report a name, not a number, and have no cuDNN.
     capability = jax.local_devices()[0].compute_capability
     return capability[0].isdigit() and float(capability) >= 8
 
 
 def attention(
     query: Float[Array, "rows q heads size"],
-    key: Float[Array, "rows kv heads size"],
-    value: Float[Array, "rows kv heads size"],
+    key: Float[Array, "rows kv kv_heads size"],
+    value: Float[Array, "rows kv kv_heads size"],
     mask: Mask,
     dtype: str,
     dropout: Dropout,
     ends: Int[Array, " rows"] | None = None,
 ) -> Float[Array, "rows q heads size"]:
-    """Scaled dot-product attention where `mask` is true, which it is at no key from `ends` on."""
-    query, key, value = (keep_rows(part, split=2) for part in (query, key, value))
+    """Scaled dot-product attention where `mask` is true, which it is at no key from `ends` on.
+
+    Neighbouring query heads may share a head of keys and values (Ainslie et al., 2023).
+    """
+    query, key, value = (shard_rows(part, split=2) for part in (query, key, value))
     # cuDNN's own dropout could not be repeated after an interruption.
     if dropout.seeds is None and _cudnn_fuses(dtype, query.shape[-1]):
         query, key, value = (part.astype(dtype) for part in (query, key, value))
@@ -51,6 +54,7 @@ def attention(
             implementation="cudnn",
         )
         return fused.astype(jnp.float32)
+    key, value = (part.repeat(query.shape[2] // part.shape[2], axis=2) for part in (key, value))
     query, key, value = (part.swapaxes(1, 2) for part in (query, key, value))
     kept = dropout(jnp.ones((*query.shape[:3], key.shape[2])))
     return _attend(dtype, query / math.sqrt(query.shape[-1]), key, value, mask, kept).swapaxes(1, 2)
@@ -65,7 +69,10 @@ def _attend(
     mask: Mask,
     kept: Weights,
 ) -> Heads:
-    """`kept` is dropout's factor. Autodiff would pass over the weights twice as often."""
+    """Attention whose weights are multiplied by dropout's mask, `kept`.
+
+    It has its own backward pass, which reads the weights half as often as autodiff's would.
+    """
     return _attend_forward(dtype, query, key, value, mask, kept)[0]
 
 
@@ -77,11 +84,11 @@ def _attend_forward(
     mask: Mask,
     kept: Weights,
 ) -> tuple[Heads, tuple[Array, ...]]:
-    # Added, not selected: a CPU then fuses the mask into the product.
-    scores = contract("rhqd,rhkd->rhqk", dtype, query, key) + jnp.where(mask[:, None], 0, MASKED)
+    # The mask is added to the scores, because a CPU can fuse a sum into the product.
+    scores = einsum("rhqd,rhkd->rhqk", dtype, query, key) + jnp.where(mask[:, None], 0, MASKED)
     weights = jnp.exp(scores - scores.max(-1, keepdims=True))
     total, dropped = weights.sum(-1, keepdims=True), weights * kept
-    output = contract("rhqk,rhkd->rhqd", dtype, dropped, value) / total
+    output = einsum("rhqk,rhkd->rhqd", dtype, dropped, value) / total
     return output, (query, key, value, weights, dropped, total, output)
 
 
@@ -90,14 +97,14 @@ def _attend_backward(
 ) -> tuple[Heads, Heads, Heads, None, None]:
     query, key, value, weights, dropped, total, output = saved
     cotangent /= total
-    of_scores = dropped * contract("rhqd,rhkd->rhqk", dtype, cotangent, value)
+    of_scores = dropped * einsum("rhqd,rhkd->rhqk", dtype, cotangent, value)
     of_scores -= weights * (cotangent * output).sum(-1, keepdims=True)
 
     def for_each_key(by_query: Heads, matrix: Weights) -> Heads:
         # In this order it is the small arrays that are transposed.
-        return contract("rhdq,rhqk->rhdk", dtype, by_query.mT, matrix).mT
+        return einsum("rhdq,rhqk->rhdk", dtype, by_query.mT, matrix).mT
 
-    of_query = contract("rhqk,rhkd->rhqd", dtype, of_scores, key)
+    of_query = einsum("rhqk,rhkd->rhqd", dtype, of_scores, key)
     return of_query, for_each_key(query, of_scores), for_each_key(cotangent, dropped), None, None
 
 

@@ -1,10 +1,11 @@
 """Building blocks for mixed precision: float32 parameters and sums, narrower matrix inputs."""
 
+import copy
 import functools
 import math
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,69 +13,68 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int, Key, PyTree, UInt32
 
-from coins_jax.core.mesh import backend, keep_rows
+from coins_jax.core.nn import adapters
+from coins_jax.core.nn.kernels import on_amx
+from coins_jax.core.parallel.mesh import backend, shard_rows
 
 # Finite, so that a query with no key to attend to gives no NaN.
 MASKED = -1e30
 
-Config = TypeVar("Config")
-Output = TypeVar("Output")
-Module = TypeVar("Module", bound=nnx.Module)
 
-
-def contract(
+def einsum(
     spec: str, dtype: str, a: Float[Array, "..."], b: Float[Array, "..."], *, narrow: bool = False
 ) -> Float[Array, "..."]:
     """An einsum with `dtype` inputs and a float32 result, in the backward pass too.
 
     With `narrow`, the result and the gradient of `a` are rounded to `dtype` on their way to memory.
+    On Intel's matrix units every result is, since only then does XLA use them.
     """
     is_batched = set.intersection(*map(set, re.split(",|->", spec)))
     # XLA lacks CPU kernels for some batched bfloat16 products, and these are a small share.
-    return _contract(spec, "float32" if is_batched and backend() == "cpu" else dtype, narrow, a, b)
+    return _einsum(spec, "float32" if is_batched and backend() == "cpu" else dtype, narrow, a, b)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _contract(
+def _einsum(
     spec: str, dtype: str, narrow: bool, a: Float[Array, "..."], b: Float[Array, "..."]
 ) -> Float[Array, "..."]:
     return jnp.einsum(
         spec,
         a.astype(dtype),
         b.astype(dtype),
-        preferred_element_type=dtype if narrow else jnp.float32,
+        preferred_element_type=dtype if narrow or on_amx.value else jnp.float32,
         # Accelerators round float32 inputs unless told not to.
         precision="highest" if dtype == "float32" else None,
     ).astype(jnp.float32)
 
 
-def _contract_forward(
+def _einsum_forward(
     spec: str, dtype: str, narrow: bool, a: Float[Array, "..."], b: Float[Array, "..."]
 ) -> tuple[Array, tuple[Array, Array]]:
     inputs = a.astype(dtype), b.astype(dtype)
-    return _contract(spec, dtype, narrow, *inputs), inputs
+    return _einsum(spec, dtype, narrow, *inputs), inputs
 
 
-def _contract_backward(
+def _einsum_backward(
     spec: str, dtype: str, narrow: bool, inputs: tuple[Array, Array], cotangent: Float[Array, "..."]
 ) -> tuple[Array, Array]:
     # Left to autodiff, the float32 cotangent would widen both of these products.
     left, right, out = spec.replace("->", ",").split(",")
     a, b = inputs
-    of_a = _contract(f"{out},{right}->{left}", dtype, narrow, cotangent, b)
+    of_a = _einsum(f"{out},{right}->{left}", dtype, narrow, cotangent, b)
     if backend() == "cpu" and dtype == "bfloat16" and len(left) == len(right) == 2:
         return of_a, _outer_sum(*((a, cotangent) if right[0] in left else (cotangent, a)))
-    return of_a, _contract(f"{left},{out}->{right}", dtype, False, a, cotangent)
+    return of_a, _einsum(f"{left},{out}->{right}", dtype, False, a, cotangent)
 
 
 def _outer_sum(a: Float[Array, "n i"], b: Float[Array, "n o"]) -> Float[Array, "i o"]:
-    # JAX 0.10 widens a product over both first axes to float32, which takes twice as long. The
+    # XLA's CPU kernels are slower on a product over both first axes than on this one. The
     # barrier and the extra axis keep XLA from folding this transposition back into it.
     turned = jax.lax.optimization_barrier(a.astype("bfloat16").T[None])[0]
-    return _contract("in,no->io", "bfloat16", False, turned, b)
+    return _einsum("in,no->io", "bfloat16", False, turned, b)
 
 
-_contract.defvjp(_contract_forward, _contract_backward)
+_einsum.defvjp(_einsum_forward, _einsum_backward)
 
 
 def _scramble(bits: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
@@ -87,7 +87,7 @@ def _scramble(bits: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
 class Dropout:
     """Dropout for one forward pass, off without `keys`.
 
-    Each row has its own key, so masks do not depend on how rows are spread over devices and passes.
+    Each row has its own key, so masks do not depend on how rows are spread over devices.
     They are hashes of the element's index, which fuse into the surrounding arithmetic; threefry
     runs as a loop of its own on CPUs, at 7 ns an element.
     """
@@ -96,10 +96,17 @@ class Dropout:
         self.rate, self.calls = rate, 0
         self.seeds = None if keys is None or not rate else jax.vmap(jax.random.bits)(keys)
 
+    def after(self, calls: int | Int[Array, ""]) -> Self:
+        """A copy that draws the masks which this one would draw after so many more calls."""
+        later = copy.copy(self)
+        later.seeds = None if self.seeds is None else self.seeds + jnp.uint32(calls)
+        return later
+
     def __call__(self, x: Float[Array, "rows ..."]) -> Float[Array, "rows ..."]:
         if self.seeds is None:
             return x
-        # Counted, not chained: LLVM takes exponential time over a long chain of hashes.
+        # Each call hashes its own number. Hashing the last call's seed instead would make a long
+        # chain, which takes LLVM exponential time to compile.
         self.calls += 1
         seeds = _scramble(self.seeds + self.calls)
         index = jnp.arange(math.prod(x.shape[1:]), dtype=jnp.uint32).reshape(x.shape[1:])
@@ -120,12 +127,19 @@ def project(
 ) -> Float[Array, "tokens outputs"]:
     if len(x) <= 80 and _streams_weights(dtype):
         # Without the barrier XLA would swap the operands back.
-        return jax.lax.optimization_barrier(contract("oi,ni->on", dtype, matrix, x)).T
-    return contract("ni,oi->no", dtype, x, matrix)
+        return jax.lax.optimization_barrier(einsum("oi,ni->on", dtype, matrix, x)).T
+    # XLA keeps small products from oneDNN, and would widen the whole matrix for them. AMX
+    # multiplies 16 rows at a time anyway.
+    filled = jnp.pad(x, [(0, max(0, 16 - len(x))), (0, 0)]) if on_amx.value else x
+    return einsum("ni,oi->no", dtype, filled, matrix)[: len(x)]
 
 
 class Linear(nnx.Module):
-    """With `splits`, its outputs stay spread over the tensor axis."""
+    """With a `rank`, it is frozen under a low-rank adapter.
+
+    `split` is the side that is spread over the tensor axis. A pair of layers that splits first its
+    outputs and then its inputs needs only one sum over that axis (Shoeybi et al., 2019).
+    """
 
     def __init__(
         self,
@@ -134,25 +148,34 @@ class Linear(nnx.Module):
         dtype: str,
         rngs: nnx.Rngs,
         *,
-        splits: bool = False,
+        split: Literal["inputs", "outputs"] | None = None,
         bias: bool = True,
         scale: float = 0.02,
+        rank: int = 0,
     ):
-        self.dtype, self.splits = dtype, splits
+        self.dtype, self.output_axis = dtype, -1 if split == "outputs" else None
         self.transposed = self.decodes = False
-        self.kernel = nnx.Param(scale * rngs.normal((inputs, outputs)))
-        self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
+        param = functools.partial(nnx.Param, frozen=rank > 0, tensor_axis=self.output_axis)
+        kernel = scale * rngs.normal((inputs, outputs))
+        self.kernel = param(kernel, tensor_axis=0) if split == "inputs" else param(kernel)
+        self.bias = param(jnp.zeros(outputs)) if bias else None
+        # `up` is zero, so that the layer starts as it was.
+        self.down = nnx.Param(rngs.normal((inputs, rank)) / math.sqrt(3 * inputs)) if rank else None
+        self.up = param(jnp.zeros((rank, outputs)), frozen=False) if rank else None
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         flat, kernel = x.reshape(-1, x.shape[-1]), self.kernel[...]
         if self.transposed:
             y = project(flat, kernel, self.dtype)
         else:
-            # An accelerator's long passes wait on memory; a CPU is slower with narrow results.
+            # An accelerator's long rows wait on memory; a CPU is slower with narrow results.
             narrow = backend() != "cpu" and not self.decodes
-            y = contract("ni,io->no", self.dtype, flat, kernel, narrow=narrow)
+            y = einsum("ni,io->no", self.dtype, flat, kernel, narrow=narrow)
+        if self.down is not None and self.up is not None:
+            low = einsum("ni,io->no", self.dtype, flat, self.down[...])
+            y += einsum("ni,io->no", self.dtype, adapters.SCALE * low, self.up[...])
         y = (y if self.bias is None else y + self.bias[...]).reshape(*x.shape[:-1], -1)
-        return keep_rows(y, split=-1 if self.splits else None)
+        return shard_rows(y, split=self.output_axis)
 
     def prepare_for_decoding(self) -> None:
         """Stores the kernel once in the type and layout that each decoding step would want."""
@@ -162,8 +185,8 @@ class Linear(nnx.Module):
         self.kernel = nnx.Param(kernel.T if self.transposed else kernel)
 
 
-def narrowed(params: PyTree, dtype: str) -> PyTree:
-    """With its kernels rounded once, for inference, in which each pass would round them anew."""
+def cast_kernels(params: PyTree, dtype: str) -> PyTree:
+    """With its kernels rounded once, which each call of the model would otherwise do anew."""
     return jax.tree.map_with_path(
         lambda path, array: array.astype(dtype) if path[-1].key == "kernel" else array, params
     )
@@ -173,47 +196,31 @@ def at_places(array: Array, places: Int[Array | np.ndarray, "rows places"]) -> A
     return jax.vmap(lambda row, chosen: row[chosen])(array, places)
 
 
-def rematerialised(layer: Callable[..., Output], wanted: bool) -> Callable[..., Output]:
+def rematerialised[Output](layer: Callable[..., Output], wanted: bool) -> Callable[..., Output]:
     """The layer, which if `wanted` keeps only its inputs for the backward pass and runs again."""
     return jax.checkpoint(layer) if wanted else layer
 
 
+def _unit_rms(x: Float[Array, "*batch width"], epsilon: float) -> Float[Array, "*batch width"]:
+    return x * jax.lax.rsqrt((x**2).mean(-1, keepdims=True) + epsilon)
+
+
 class LayerNorm(nnx.Module):
-    def __init__(self, width: int, epsilon: float):
+    def __init__(self, width: int, epsilon: float, *, frozen: bool = False):
         self.epsilon = epsilon
-        self.scale, self.bias = nnx.Param(jnp.ones(width)), nnx.Param(jnp.zeros(width))
+        self.scale = nnx.Param(jnp.ones(width), frozen=frozen)
+        self.bias = nnx.Param(jnp.zeros(width), frozen=frozen)
 
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-        # JAX 0.10 sums products ten times slower under a leading axis of one.
-        rows = x[0] if x.shape[:-1][:1] == (1,) else x
-        centred = rows - rows.mean(-1, keepdims=True)
-        normal = centred * jax.lax.rsqrt((centred**2).mean(-1, keepdims=True) + self.epsilon)
-        return (normal * self.scale[...] + self.bias[...]).reshape(x.shape)
+        normal = _unit_rms(x - x.mean(-1, keepdims=True), self.epsilon)
+        return normal * self.scale[...] + self.bias[...]
 
 
-def random_params(
-    model: Callable[[Config, nnx.Rngs], nnx.Module], config: Config, seed: int
-) -> dict[str, Any]:
-    """A new model's parameters, as the nested dictionary that trainers and checkpoints keep."""
+class RMSNorm(nnx.Module):
+    """Zhang and Sennrich (2019)."""
 
-    def create(key: Key[Array, ""]) -> dict[str, Any]:
-        return nnx.to_pure_dict(nnx.state(model(config, nnx.Rngs(key))))
+    def __init__(self, width: int, epsilon: float, *, frozen: bool = False):
+        self.epsilon, self.scale = epsilon, nnx.Param(jnp.ones(width), frozen=frozen)
 
-    return jax.jit(create)(jax.random.key(seed))
-
-
-@functools.cache
-def _outline(model: Callable[[Any, nnx.Rngs], nnx.Module], config: Any) -> tuple[Any, nnx.State]:
-    """A model's structure, and the shapes of its parameters."""
-    return nnx.split(nnx.eval_shape(lambda: model(config, nnx.Rngs(0))))
-
-
-def shapes(model: Callable[[Config, nnx.Rngs], nnx.Module], config: Config) -> dict[str, Any]:
-    return nnx.to_pure_dict(_outline(model, config)[1])
-
-
-def bind(
-    model: Callable[[Config, nnx.Rngs], Module], config: Config, params: dict[str, Any]
-) -> Module:
-    """The model that holds `params`."""
-    return nnx.merge(_outline(model, config)[0], params)
+    def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+        return _unit_rms(x, self.epsilon) * self.scale[...]

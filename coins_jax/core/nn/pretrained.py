@@ -2,55 +2,71 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
-from etils import epath
 
-from coins_jax.core import files
 from coins_jax.core.errors import UserError
-
-Config = TypeVar("Config")
-Vocabulary = TypeVar("Vocabulary")
+from coins_jax.core.io import files
 
 
 @dataclasses.dataclass(frozen=True)
-class Pretrained(Generic[Config, Vocabulary]):
+class Pretrained[Config, Vocabulary]:
     """A model's shape and tokenizer. Its weights are fetched only when they are wanted."""
 
     model: str
     config: Config
     vocabulary: Vocabulary
+    # config.json first.
     small_files: list[Path]
-    convert: Callable[[dict[str, np.ndarray], Config], dict[str, Any]]
+    convert: Callable[[dict[str, np.ndarray]], dict[str, Any]]
 
     def params(self) -> dict[str, Any]:
+        # JAX has taught NumPy bfloat16, in which many checkpoints are stored.
         shards = map(safetensors.numpy.load_file, weight_files(self.model))
-        return self.convert({name: t for shard in shards for name, t in shard.items()}, self.config)
+        return self.convert({name: t for shard in shards for name, t in shard.items()})
 
     def hash(self) -> str:
         return files.hash_files([*self.small_files, *weight_files(self.model)])
 
+    @property
+    def reference(self) -> dict[str, str]:
+        """Names exactly these weights: by their commit on the hub, or by a folder's hash."""
+        if files.named(self.model).is_dir():
+            return {"model": str(files.real(self.model)), "hash": self.hash()}
+        # The hub's cache keeps a file in a folder named after its commit.
+        return {"model": self.model.partition("@")[0], "revision": self.small_files[0].parent.name}
+
+
+def is_on_hub(reference: Mapping[str, str]) -> bool:
+    return "revision" in reference
+
+
+def pinned(reference: Mapping[str, str]) -> str:
+    """The value of `model` that finds these weights again."""
+    return ("{model}@{revision}" if is_on_hub(reference) else "{model}").format(**reference)
+
 
 def find_file(model: str, name: str) -> Path | None:
     """The local path of one of the model's files, downloaded if need be; None if it has none."""
-    if (folder := epath.Path(model).expanduser()).is_dir():
+    if (folder := files.named(model)).is_dir():
         return files.local(folder / name) if (folder / name).is_file() else None
 
     import huggingface_hub as hub
 
+    repository, _, revision = model.partition("@")
     try:
-        return Path(hub.hf_hub_download(model, name))
+        return Path(hub.hf_hub_download(repository, name, revision=revision or None))
     except hub.errors.RemoteEntryNotFoundError:
         return None
     except (OSError, ValueError) as error:
         # Offline, the cache still knows which files the hub said it lacks.
         if isinstance(error, hub.errors.LocalEntryNotFoundError) and hub.try_to_load_from_cache(
-            model, name
+            repository, name, revision=revision or None
         ):
             return None
         raise UserError(
@@ -65,22 +81,28 @@ def require_file(model: str, name: str) -> Path:
     raise UserError(f"model={model} has no {name}; name a model saved by `save_pretrained`")
 
 
-def read_config(
-    model: str, family: str, standard: Mapping[str, Any]
-) -> tuple[Path, dict[str, Any]]:
-    """The model's config.json and its content, whose options must have their `standard` value."""
+def read_config(model: str, families: Collection[str]) -> tuple[Path, dict[str, Any]]:
+    """The model's config.json and its content. The first of `families` is the default type."""
     path = require_file(model, "config.json")
     try:
-        published = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{path}: not JSON ({error}); fetch the model again") from error
+        published = {"model_type": next(iter(families))} | json.loads(path.read_bytes())
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{path}: not a JSON object ({error}); fetch the model again") from error
+    if published["model_type"] not in families:
+        raise UserError(
+            f"model={model} has model_type={published['model_type']}, which is not supported; "
+            f"name a model of type {', '.join(families)}"
+        )
+    return path, published
+
+
+def require_standard(published: Mapping[str, Any], standard: Mapping[str, Any]) -> None:
+    """Refuses options that would change what the model computes, and that we do not have."""
     for option, value in standard.items():
         if published.get(option, value) != value:
             raise UserError(
-                f"model={model} has {option}={published[option]}; "
-                f"name a {family}, which has {value}"
+                f"the model has {option}={published[option]}; name one that has {value}"
             )
-    return path, published
 
 
 def require_rows(model: str, last_id: int, rows: int) -> None:

@@ -12,11 +12,9 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from coins_jax.core.errors import Stopped, UserError
-
-Result = TypeVar("Result")
 
 _LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
 _STOP = "coins-jax/stop"
@@ -78,6 +76,9 @@ def connect(coordinator: str | None, processes: int | None, process_id: int | No
         ) from error
     _this.index, _this.count = jax.process_index(), jax.process_count()
     _this.client = global_state.client
+    if jax.default_backend() == "cpu":
+        # Read back from the cache, a CPU program's collectives across hosts can deadlock.
+        jax.config.update("jax_enable_compilation_cache", False)
     for package in () if is_leader() else ("coins_jax", "erec_jax"):
         logging.getLogger(package).setLevel(logging.ERROR)
 
@@ -112,7 +113,7 @@ def stop_if_told() -> None:
         raise Stopped
 
 
-def each(work: Callable[[], Result]) -> list[Result]:
+def each[Result](work: Callable[[], Result]) -> list[Result]:
     """Every host's result, by way of JSON. A fault on one host is raised on all.
 
     `work` must not wait for another host.
@@ -136,7 +137,7 @@ def each(work: Callable[[], Result]) -> list[Result]:
     return [outcome["result"] for outcome in outcomes]
 
 
-def on_leader(work: Callable[[], Result]) -> Result:
+def on_leader[Result](work: Callable[[], Result]) -> Result:
     """The first host does `work` while the others wait for its result."""
     results: list[Any] = each(work if is_leader() else lambda: None)
     return results[0]

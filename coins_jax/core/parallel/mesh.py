@@ -17,15 +17,6 @@ from coins_jax.core.errors import UserError
 
 AXES = ("data", "fsdp", "tensor")
 ROWS = AXES[:2]
-# Which dimension the tensor axis splits, by a parameter's last two names or its last. Attention and
-# the MLP each split the outputs of their first matrix and the inputs of their second, so that each
-# needs one sum over the axis.
-_WIDENING = ("attention_in", "query", "key", "value", "mlp_in", "fusion")
-_TENSOR_DIMENSION: dict[tuple[Any, ...], int] = {
-    **{(module, name): -1 for module in _WIDENING for name in ("kernel", "bias")},
-    **{(module, "kernel"): 0 for module in ("attention_out", "out", "mlp_out")},
-    ("token_table",): 0,
-}
 
 # `with target("tpu")` shapes programs for a backend that this machine need not have.
 target = jax.make_user_context(None)
@@ -84,14 +75,13 @@ def mesh_of(devices: list[jax.Device]) -> Mesh:
 
 
 def state_shardings(tree: PyTree, mesh: Mesh | AbstractMesh) -> PyTree:
-    """Matrices split by name over the tensor axis, and all arrays once more over the FSDP axis.
+    """Parameters split along their `tensor_axis`, if they have one, and again over the FSDP axis.
 
     FSDP takes the longest dimension that it divides. An axis that divides none is left out.
     """
 
-    def sharding(path: tuple[Any, ...], array: jax.ShapeDtypeStruct) -> NamedSharding:
-        names = tuple(getattr(key, "key", None) for key in path)
-        at = _TENSOR_DIMENSION.get(names[-2:], _TENSOR_DIMENSION.get(names[-1:]))
+    def sharding(array: jax.ShapeDtypeStruct) -> NamedSharding:
+        at = getattr(array, "tensor_axis", None)
         spec: list[tuple[str, ...]] = [()] * array.ndim
         sizes = list(array.shape)
         if at is not None and mesh.shape["tensor"] > 1 and sizes[at] % mesh.shape["tensor"] == 0:
@@ -100,7 +90,7 @@ def state_shardings(tree: PyTree, mesh: Mesh | AbstractMesh) -> PyTree:
             spec[sizes.index(max(sizes))] += ("fsdp",)
         return NamedSharding(mesh, PartitionSpec(*(axes or None for axes in spec)))
 
-    return jax.tree.map_with_path(sharding, tree)
+    return jax.tree.map(sharding, tree)
 
 
 def replicated(mesh: Mesh | AbstractMesh) -> NamedSharding:
@@ -138,7 +128,7 @@ def _has_choice(mesh: AbstractMesh) -> bool:
     return bool(mesh.auto_axes) and mesh.size > 1
 
 
-def keep_rows(
+def shard_rows(
     x: Shaped[Array, "rows ..."], *, split: int | None = None
 ) -> Shaped[Array, "rows ..."]:
     """Pins activations to their rows' devices, so that FSDP moves weights instead.

@@ -1,4 +1,4 @@
-"""How rows meet the hardware: a batch is folded into passes of as many as the devices take."""
+"""Splits a batch into microbatches that fit the devices, for gradient accumulation."""
 
 import dataclasses
 import math
@@ -11,9 +11,8 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 from jaxtyping import Array, Float, Int, PyTree
 
-from coins_jax.core.batching import bucket
 from coins_jax.core.configs import Amount, Count
-from coins_jax.core.mesh import (
+from coins_jax.core.parallel.mesh import (
     MeshShape,
     backend,
     device_memory,
@@ -23,6 +22,7 @@ from coins_jax.core.mesh import (
     row_groups,
     row_sharding,
 )
+from coins_jax.core.training.batching import bucket
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,15 +30,15 @@ class Machine:
     """The settings for how a run uses its machine. None of them changes the result."""
 
     mesh: MeshShape
-    remat: bool = False
-    rows_per_device: Count = 0
-    checkpoint_minutes: Amount = 10
+    remat: bool
+    rows_per_device: Count
+    checkpoint_minutes: Amount
 
 
 @dataclasses.dataclass(frozen=True)
 class Hardware:
     mesh: Mesh | AbstractMesh
-    # Rows that a device takes in one pass; more are accumulated. 0 chooses.
+    # Rows that a device takes in one microbatch; more are accumulated. 0 chooses.
     rows_per_device: int = 0
     checkpoint_minutes: float = 10
 
@@ -49,8 +49,8 @@ class Hardware:
         return cls(mesh, machine.rows_per_device, machine.checkpoint_minutes)
 
 
-class Passes(NamedTuple):
-    """One model's share of a batch, as arrays [passes, rows, ...] of which `used` hold data."""
+class Microbatches(NamedTuple):
+    """One model's batch as arrays [microbatches, rows, ...], of which `used` hold data."""
 
     rows: PyTree
     used: Int[Array | np.ndarray, ""]
@@ -60,25 +60,27 @@ def row_count(rows: PyTree) -> int:
     return len(jax.tree.leaves(rows)[0])
 
 
-def into_passes(rows: PyTree, per_pass: int, max_rows: int) -> Passes:
-    passes = math.ceil(max_rows / per_pass)
+def into_microbatches(rows: PyTree, microbatch_size: int, max_rows: int) -> Microbatches:
+    microbatches = math.ceil(max_rows / microbatch_size)
 
     def fold(array: np.ndarray) -> np.ndarray:
-        padding = [(0, passes * per_pass - len(array))] + [(0, 0)] * (array.ndim - 1)
-        return np.pad(array, padding).reshape(passes, per_pass, *array.shape[1:])
+        padding = [(0, microbatches * microbatch_size - len(array))] + [(0, 0)] * (array.ndim - 1)
+        return np.pad(array, padding).reshape(microbatches, microbatch_size, *array.shape[1:])
 
-    return Passes(jax.tree.map(fold, rows), np.array(math.ceil(row_count(rows) / per_pass)))
+    return Microbatches(
+        jax.tree.map(fold, rows), np.array(math.ceil(row_count(rows) / microbatch_size))
+    )
 
 
-def rows_per_pass(hardware: Hardware, params: PyTree, usual_rows: int, cpu_rows: int) -> int:
+def microbatch_rows(hardware: Hardware, params: PyTree, usual_rows: int, cpu_rows: int) -> int:
     groups = row_groups(hardware.mesh)
     needed = max(1, math.ceil(usual_rows / groups))
     if backend() == "cpu":
         return groups * (hardware.rows_per_device or min(cpu_rows, needed))
     # 16 rows of GPT-2 small are safe in 16 GB, and more memory or a smaller model allows more.
     room = device_memory() / (8 * sum(array.size for array in jax.tree.leaves(params)))
-    passes = math.ceil(needed / np.clip(int(room), 16, 128))
-    return groups * (hardware.rows_per_device or math.ceil(needed / passes))
+    microbatches = math.ceil(needed / np.clip(int(room), 16, 128))
+    return groups * (hardware.rows_per_device or math.ceil(needed / microbatches))
 
 
 def map_rows(
@@ -88,12 +90,16 @@ def map_rows(
     hardware: Hardware,
     cpu_rows: int = 1,
 ) -> Float[np.ndarray, "rows ..."]:
-    """A jitted function of parameters and rows, over any number of rows, a pass at a time."""
+    """A jitted function of parameters and rows, over any number of rows, a microbatch at a time."""
     count, mesh = row_count(rows), hardware.mesh
-    passes = into_passes(rows, rows_per_pass(hardware, params, bucket(count, 1), cpu_rows), count)
+    microbatches = into_microbatches(
+        rows, microbatch_rows(hardware, params, bucket(count, 1), cpu_rows), count
+    )
     outputs = []
-    for index in range(passes.used):
-        part = place(jax.tree.map(operator.itemgetter(index), passes.rows), row_sharding(mesh))
+    for index in range(microbatches.used):
+        part = place(
+            jax.tree.map(operator.itemgetter(index), microbatches.rows), row_sharding(mesh)
+        )
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             output = function(params, part)
         if not output.is_fully_addressable:

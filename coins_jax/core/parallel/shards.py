@@ -3,19 +3,17 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from etils.epath import Path
 
-from coins_jax.core import files, hosts
-from coins_jax.core.batching import sorted_batches, windows
 from coins_jax.core.errors import UserError
+from coins_jax.core.io import files
+from coins_jax.core.parallel import hosts
 from coins_jax.core.progress import progress
+from coins_jax.core.training.batching import sorted_batches, windows
 
 logger = logging.getLogger(__name__)
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 def read(folder: Path) -> Iterator[tuple[int, Any]]:
@@ -23,21 +21,25 @@ def read(folder: Path) -> Iterator[tuple[int, Any]]:
     paths = (path for path in files.children(folder) if path.suffix == ".json")
     with ThreadPoolExecutor(16) as threads:
         for window in windows(paths, 64):
-            for path, result in zip(window, threads.map(files.read_sealed, window), strict=True):
+            for path, result in zip(
+                window, threads.map(files.read_with_checksum, window), strict=True
+            ):
                 if result is None:
                     logger.warning("%s is damaged and is passed over.", path)
                 else:
                     yield int(path.stem), result
 
 
-def fill(folder: Path, work: Callable[[Item], Any], batches: Iterable[tuple[int, Item]]) -> None:
+def fill[Item](
+    folder: Path, work: Callable[[Item], Any], batches: Iterable[tuple[int, Item]]
+) -> None:
     """Saves the result for each numbered batch. Every host must list the same batches."""
 
     def do_share() -> None:
         for turn, (number, batch) in enumerate(batches):
             if hosts.is_mine(turn):
                 hosts.stop_if_told()
-                files.write_sealed(folder / f"{number:09}.json", work(batch))
+                files.write_with_checksum(folder / f"{number:09}.json", work(batch))
 
     # Also keeps a quick host from writing while a slow one still reads what was there.
     hosts.on_leader(lambda: folder.mkdir(parents=True, exist_ok=True))
@@ -49,7 +51,7 @@ def require_all(folder: Path, found: int, wanted: int) -> None:
         raise UserError(f"{folder} has lost some of its files; run the same command again")
 
 
-def map_items(
+def map_items[Item, Result](
     work: Callable[[Sequence[Item], int], Sequence[Result]],
     items: Sequence[Item],
     folder: Path,

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from etils.epath import Path
 
-from coins_jax.core import files
+from coins_jax.core.io import files
+from coins_jax.core.workflow.stages import LOGS
 
 MOST_POINTS = 200
 Series = dict[int, float]
@@ -56,7 +57,7 @@ def _thinned(series: Series) -> np.ndarray:
 def charts(stage: Path) -> Iterator[Chart]:
     """One for each model and measure, with its train and its dev line."""
     by_measure: dict[str, dict[str, np.ndarray]] = collections.defaultdict(dict)
-    for tag, series in read_scalars(stage / "logs").items():
+    for tag, series in read_scalars(stage / LOGS).items():
         split, _, measure = tag.partition("/")
         if split in ("train", "dev"):
             by_measure[measure.removeprefix("model_")][split] = _thinned(series)

@@ -7,9 +7,11 @@ from typing import Any, Literal, NamedTuple
 import jinja2
 from etils.epath import Path
 
-from coins_jax.core import cli, configs, files, stages
+from coins_jax.core import config_files, configs
 from coins_jax.core.errors import UserError
-from coins_jax.core.report.charts import charts
+from coins_jax.core.io import files
+from coins_jax.core.reporting.charts import charts
+from coins_jax.core.workflow import stages
 
 # Sections of the settings in which a run may differ from a published row.
 _FREE = "data", "analyses"
@@ -52,7 +54,7 @@ def _scores(
     """Beside each, the figure of the published row that has this run's settings."""
     published: dict[tuple[str, str], float | None] = {}
     headings: dict[str, str] = {}
-    for table in map(cli.read_config, tables):
+    for table in map(config_files.read_config, tables):
         headings |= dict(table["columns"])
         for row in (row for row in table["rows"] if {"settings", "published"} <= row.keys()):
             wanted = {k: v for k, v in row["settings"].items() if k.split(".")[0] not in _FREE}

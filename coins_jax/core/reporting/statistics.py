@@ -52,10 +52,10 @@ def bootstrap(counts: Float[np.ndarray, "items counts"], score: Scorer) -> dict[
 def paired_bootstrap(
     ours: Sequence[Counts], theirs: Sequence[Counts], score: Callable[[Sequence[float]], float]
 ) -> Difference:
-    """By how much our runs' mean score exceeds theirs. Each resample of items serves all runs.
+    """By how much our runs' mean score exceeds theirs, or zero if they have none.
 
-    The p-value is two-sided: the share of resampled differences that lie at least as far from the
-    observed one as zero does.
+    The error has two parts: that of the test items, from resamples that serve all runs alike, and
+    that of the seeds, on each side that has several runs.
     """
     runs = [*ours, *theirs]
     if any(sorted(run.keys) != sorted(runs[0].keys) for run in runs):
@@ -63,24 +63,28 @@ def paired_bootstrap(
     rows = np.stack([run.rows[np.argsort(run.keys, kind="stable")] for run in runs])
     items, rng = rows.shape[1], np.random.default_rng(0)
 
-    def difference(times_drawn: np.ndarray) -> float:
-        scores = list(map(score, (times_drawn @ rows).tolist()))
-        return float(np.mean(scores[: len(ours)]) - np.mean(scores[len(ours) :]))
+    def scores(times_drawn: np.ndarray) -> tuple[list[float], list[float]]:
+        found = list(map(score, (times_drawn @ rows).tolist()))
+        return found[: len(ours)], found[len(ours) :] or [0.0]
 
-    observed = difference(np.ones(items))
     draws = (rng.multinomial(items, np.full(items, 1 / items)) for _ in range(RESAMPLES))
-    samples = np.array(list(map(difference, draws)))
-    # Accuracies tie often, and rounding must not decide a tie.
-    extreme = np.count_nonzero(abs(samples - observed) >= abs(observed) - 1e-9)
-    return Difference(observed, _percentiles(samples), (1 + extreme) / (1 + RESAMPLES))
+    of_items = np.var([np.mean(a) - np.mean(b) for a, b in map(scores, draws)])
+    return welch(*scores(np.ones(items)), float(of_items))
 
 
-def t_interval(values: Sequence[float]) -> list[float]:
-    """The 95% interval of the mean of two or more values."""
-    from scipy.special import stdtrit  # Slow to import.
+def welch(ours: Sequence[float], theirs: Sequence[float] = (0,), more: float = 0) -> Difference:
+    """Welch's 95% interval and two-sided test of a difference of means with `more` variance."""
+    from scipy.special import stdtr, stdtrit  # Slow to import.
 
-    half = stdtrit(len(values) - 1, 0.975) * np.std(values, ddof=1) / math.sqrt(len(values))
-    return [float(np.mean(values) + sign * half) for sign in (-1, 1)]
+    value = float(np.mean(ours) - np.mean(theirs))
+    sides = [(np.var(s, ddof=1) / len(s), len(s) - 1) for s in (ours, theirs) if len(s) > 1]
+    if not (variance := more + sum(part for part, _ in sides)):
+        return Difference(value, [value, value], float(not value))
+    # Satterthwaite's degrees of freedom. `more` is known well enough to add none.
+    degrees = 1 / max(sum((part / variance) ** 2 / n for part, n in sides), 1e-9)
+    half = float(stdtrit(degrees, 0.975)) * math.sqrt(variance)
+    p = 2 * float(stdtr(degrees, -abs(value) / math.sqrt(variance)))
+    return Difference(value, [value - half, value + half], p)
 
 
 def fleiss_kappa(votes: Int[np.ndarray, "items categories"]) -> float | None:

@@ -9,9 +9,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from coins_jax.core import cli, configs, files
+from coins_jax.core import config_files, configs
 from coins_jax.core.errors import Stopped, UserError
-from coins_jax.core.statistics import Scorer
+from coins_jax.core.io import files
+from coins_jax.core.reporting.statistics import Scorer
 from coins_jax.core.sweeps import formats, plan, table
 from coins_jax.core.sweeps.plan import Job, Plan
 
@@ -30,7 +31,9 @@ def sweep(
     planned = plan.make(args, system)
 
     def resolved(config: str, overrides: dict[str, Any]) -> dict[str, Any]:
-        built: Any = configs.build(settings, cli.read_config(config, overrides))
+        built: Any = config_files.to_settings(
+            settings, system, config_files.read_config(config, overrides)
+        )
         return dict(configs.flatten(dataclasses.asdict(built)))
 
     # A mistyped key stops the sweep before its first run.

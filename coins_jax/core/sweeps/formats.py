@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from coins_jax.core.sheets import to_csv
+from coins_jax.core.io.sheets import to_csv
 from coins_jax.core.sweeps.table import Cell, Line, Table
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
@@ -20,7 +20,7 @@ def _text(cell: Cell) -> str:
             low, high = (f"{bound:.{digits}f}" for bound in cell.interval)
             parts.append(f"({low} to {high})" if "-" in low else f"({low}\u2013{high})")
     if cell.difference:
-        parts.append(f"p={cell.difference.p:.3f}")
+        parts.append(f"p={p:.3f}" if (p := cell.difference.p) >= 0.001 else "p<0.001")
     if cell.published is not None:
         parts.append(f"[{cell.published:g}]")
     return " ".join(parts)

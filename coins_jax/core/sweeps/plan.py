@@ -1,6 +1,7 @@
 """From a table's config and the command's flags to its rows and their runs."""
 
 import argparse
+import collections
 import dataclasses
 import re
 import string
@@ -9,8 +10,9 @@ from typing import Any, NamedTuple
 
 from etils.epath import Path
 
-from coins_jax.core import cli, configs
+from coins_jax.core import config_files
 from coins_jax.core.errors import UserError
+from coins_jax.core.io import files
 
 _INPUTS = "inputs."
 
@@ -75,7 +77,7 @@ def _numbers(flag: str, text: str) -> list[int]:
 
 
 def _table(spec: str, system: str, inputs: Mapping[str, str]) -> dict[str, Any]:
-    table = cli.read_config(spec)
+    table = config_files.read_config(spec)
     if "rows" not in table:
         raise UserError(f"--config={spec} is no table; name one such as {system}_table4")
     if table["system"] != system:
@@ -89,13 +91,19 @@ def _table(spec: str, system: str, inputs: Mapping[str, str]) -> dict[str, Any]:
 def make(args: argparse.Namespace, system: str) -> Plan:
     inputs = {key: value for key, value in args.overrides.items() if key.startswith(_INPUTS)}
     overrides = {key: value for key, value in args.overrides.items() if key not in inputs}
-    table, (file, preset) = _table(args.config, system, inputs), configs.split_spec(args.config)
+    table, (file, preset) = (
+        _table(args.config, system, inputs),
+        config_files.split_spec(args.config),
+    )
     paths = {key.removeprefix(_INPUTS): v for key, v in table.items() if key.startswith(_INPUTS)}
     name, seeds, rows = (
         Path(file).stem,
         _numbers("seeds", args.seeds),
         [Row(**r) for r in table["rows"]],
     )
+    for twice, count in collections.Counter(row.name for row in rows).items():
+        if count > 1:
+            raise UserError(f"{file}: {count} rows are named {twice}; give each its own name")
     chosen = _numbers("rows", args.rows) if args.rows else range(1, len(rows) + 1)
     if not all(1 <= number <= len(rows) for number in chosen):
         raise UserError(f"--rows={args.rows} is not allowed; this table has rows 1 to {len(rows)}")
@@ -117,9 +125,7 @@ def make(args: argparse.Namespace, system: str) -> Plan:
             left_out[row.name] = "not chosen"
         else:
             own = {key: template.substitute(paths) for key, template in templates.items()}
-            # Rows that read other sections of one run share it.
-            first = next(each.name for each in rows if each.settings == row.settings)
-            folder = args.workdir / name / re.sub(r"\W+", "-", first.lower()).strip("-")
+            folder = args.workdir / name / _folder_name(row, rows)
             jobs[row.name] = [
                 Job(folder / f"seed{seed}", overrides | own | _seeded(seed, args.reseed == "all"))
                 for seed in seeds
@@ -143,6 +149,20 @@ def make(args: argparse.Namespace, system: str) -> Plan:
         reseeds_all=args.reseed == "all",
         root=args.workdir,
     )
+
+
+def _folder_name(row: Row, rows: Sequence[Row]) -> str:
+    """Rows share a folder exactly if they share their settings, and so read sections of one run."""
+
+    def plain(settings: Mapping[str, Any] | None) -> str:
+        first = next(each.name for each in rows if each.settings == settings)
+        return re.sub(r"\W+", "-", first.lower()).strip("-")
+
+    name = plain(row.settings)
+    owner = next(r for r in rows if r.settings is not None and plain(r.settings) == name)
+    if name and owner.settings == row.settings:
+        return name
+    return f"{name or 'row'}.{files.hash_texts([repr(sorted((row.settings or {}).items()))])[:8]}"
 
 
 def _seeded(seed: int, upstream_too: bool) -> dict[str, int]:

@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from etils.epath import Path
 
-from coins_jax.core import configs, files, stages, statistics
+from coins_jax.core import configs
 from coins_jax.core.errors import UserError
-from coins_jax.core.statistics import Counts, Difference, Scorer, Section
+from coins_jax.core.io import files
+from coins_jax.core.reporting import statistics
+from coins_jax.core.reporting.statistics import Counts, Difference, Scorer, Section
 from coins_jax.core.sweeps.plan import Plan, Row
+from coins_jax.core.workflow import stages
 
 # From a config and overrides to every setting, by dotted key.
 Resolver = Callable[[str, dict[str, Any]], dict[str, Any]]
@@ -97,7 +100,7 @@ def collect(
     def counts(row: Row, metric: str) -> tuple[list[Counts], Scorer | None]:
         sections = [run.sections[row.section] for run in runs[row.name]]
         for kind, rows in sections[0]["counts"].items() if sections else ():
-            if metric in scorer(kind)(np.sum(rows, axis=0)):
+            if metric in scorer(kind)(np.sum(rows, axis=0).tolist()):
                 return [Counts(s["keys"], np.array(s["counts"][kind])) for s in sections], scorer(
                     kind
                 )
@@ -107,9 +110,12 @@ def collect(
         scored = [run.results for run in runs[row.name] if metric in run.results[row.section]]
         if not (values := [results[row.section][metric] for results in scored]):
             return Cell(published)
-        own = scored[0]["intervals"][row.section].get(metric, ())
-        interval = statistics.t_interval(values) if len(set(values)) > 1 else own
         (ours, score), theirs = counts(row, metric), counts(other, metric)[0] if other else []
+        interval = scored[0]["intervals"][row.section].get(metric, ())
+        if len(values) > 1 and score:
+            interval = statistics.paired_bootstrap(ours, [], lambda s: score(s)[metric]).interval
+        elif len(set(values)) > 1:
+            interval = statistics.welch(values).interval
         if not (score and theirs):
             return Cell(published, values, interval)
         try:
@@ -153,7 +159,7 @@ def _method_notes(
         yield "These runs used the bundled, model-written sample, so their scores mean nothing."
     yield (
         "Each cell has our mean, its 95% interval, and the paper's figure in square brackets. The "
-        "interval is a t-interval over seeds or, for one score, an interval over test items."
+        "interval counts the choice of test items and, in a row of several runs, of seeds."
     )
     by_other = collections.defaultdict(list)
     for line in lines:
@@ -161,10 +167,9 @@ def _method_notes(
     for other, names in by_other.items():
         if other:
             yield (
-                f"p is two-sided, from a paired bootstrap of {statistics.RESAMPLES:,} resamples of "
-                f"the test items, on the mean over seeds, against {other}"
+                f"p is two-sided and counts the same, with the test items paired, against {other}"
                 + f" (for {', '.join(names)})" * (other != plan.against)
-                + ". It leaves out the spread between seeds, and is not corrected for many tests."
+                + ". It is not corrected for many tests."
             )
     trained = [[name for name, s in each["stages"].items() if "steps" in s] for each in results]
     last = dict.fromkeys(names[-1] for names in trained)

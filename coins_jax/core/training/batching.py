@@ -1,19 +1,17 @@
 """Which items go together: shuffled by step for training, by size for inference."""
 
+import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int
 from tqdm import tqdm
 
-from coins_jax.core.files import hash_texts
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+from coins_jax.core.io.files import hash_texts
 
 
 @functools.lru_cache(maxsize=1)
@@ -27,6 +25,30 @@ def batch_indices(count: int, batch_size: int, seed: int, step: int) -> Int[np.n
     return _epoch_order(count, seed, epoch)[batch * batch_size :][:batch_size]
 
 
+@dataclasses.dataclass(frozen=True)
+class Epochs:
+    """So many `epochs` over `count` items."""
+
+    count: int
+    batch_size: int
+    epochs: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.count / self.batch_size)
+
+    @property
+    def steps(self) -> int:
+        return self.epochs * self.steps_per_epoch
+
+    def batch(self, seed: int, step: int) -> Int[np.ndarray, " batch"]:
+        return batch_indices(self.count, self.batch_size, seed, step)
+
+    def sample(self, steps: int) -> list[Int[np.ndarray, " batch"]]:
+        """Batches to choose a row's shape by. All seeds share them, and so their compiled step."""
+        return [self.batch(0, step) for step in range(min(steps, self.steps))]
+
+
 def bucket(size: int, smallest: int) -> int:
     """`size` rounded up to one of few values, so that few programs are compiled."""
     while smallest < size:
@@ -38,32 +60,19 @@ def round_up(count: float, step: int) -> int:
     return int(-(-count // step) * step)
 
 
-def assign(sizes: Sequence[tuple[int, ...]], shape: tuple[int, ...]) -> list[list[int]]:
-    """The examples of each row of `shape`: longest first, each into the first row with room."""
-    rows: list[list[int]] = []
-    room = np.tile(shape, (len(sizes), 1))
-    for index in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
-        row = (room[: len(rows) + 1] >= sizes[index]).all(1).argmax()
-        room[row] -= sizes[index]
-        if row == len(rows):
-            rows.append([])
-        rows[row].append(index)
-    return rows
-
-
-def windows(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+def windows[Item](items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     """Consecutive lists of `size` items, for work on a stream in bounded memory."""
     stream = iter(items)
     return iter(lambda: list(itertools.islice(stream, size)), [])
 
 
-def draw(items: Sequence[Item], keys: Sequence[str], count: int, seed: int) -> list[Item]:
+def draw[Item](items: Sequence[Item], keys: Sequence[str], count: int, seed: int) -> list[Item]:
     """The items of `count` keys, chosen by content so that their order does not matter."""
     drawn = set(sorted(set(keys), key=lambda key: hash_texts([str(seed), key]))[:count])
     return [item for item, key in zip(items, keys, strict=True) if key in drawn]
 
 
-def sorted_batches(
+def sorted_batches[Item](
     items: Sequence[Item], size: Callable[[Item], Any], batch_size: int, done: Collection[int] = ()
 ) -> tuple[int, list[list[int]]]:
     """The rows to fill each batch up to, and batches of the indices not `done`, by size."""
@@ -72,7 +81,7 @@ def sorted_batches(
     return rows, list(windows(sorted(waiting, key=lambda index: size(items[index])), rows))
 
 
-def map_in_batches(
+def map_in_batches[Item, Result](
     work: Callable[[Sequence[Item], int], Sequence[Result]],
     items: Sequence[Item],
     *,

@@ -12,8 +12,10 @@ import orbax.checkpoint as ocp
 from etils.epath import Path
 from jaxtyping import PyTree
 
-from coins_jax.core import files, hosts, stages
 from coins_jax.core.errors import UserError
+from coins_jax.core.io import files
+from coins_jax.core.parallel import hosts
+from coins_jax.core.workflow import stages
 
 logger = logging.getLogger(__name__)
 
@@ -33,13 +35,13 @@ class Checkpoint:
 
     @property
     def tree(self) -> Path:
-        path = Path(self.folder, "tree")
+        path = Path(self.folder, stages.TREE)
         # Orbax wants no relative path, and `absolute` would spoil a URL.
         return path if files.is_remote(path) else path.absolute()
 
     @property
-    def seal(self) -> Path:
-        return self.folder / "checksums.json"
+    def checksums(self) -> Path:
+        return self.folder / stages.CHECKSUMS
 
     def save(self, tree: PyTree, **notes: Any) -> None:
         """All hosts write their shards."""
@@ -57,11 +59,14 @@ class Checkpoint:
                 "earlier checkpoints are intact, so make room and run the same command again"
             ) from error
         sums = self._checksums(hosts.on_leader(self._finish), together=True)
-        hosts.on_leader(lambda: files.write_sealed(self.seal, {"files": sums, "notes": notes}))
+        hosts.on_leader(
+            lambda: files.write_with_checksum(self.checksums, {"files": sums, "notes": notes})
+        )
 
     def _clear(self) -> None:
         for path in files.children(self.folder):
-            if path.name.startswith((self.tree.name, self.seal.name)):
+            # Orbax's unfinished trees are called tree.orbax-checkpoint-tmp.
+            if re.fullmatch(rf"{stages.TREE}(\.orbax.*)?|{stages.CHECKSUMS}", path.name):
                 files.remove(path)
         self.folder.mkdir(parents=True, exist_ok=True)
 
@@ -82,10 +87,10 @@ class Checkpoint:
 
     def notes(self, *, together: bool = True) -> dict[str, Any] | None:
         """What was saved beside the arrays, or None unless every file is as it was written."""
-        read = functools.partial(files.read_sealed, self.seal)
-        sealed = hosts.on_leader(read) if together else read()
-        if sealed and self._checksums(list(sealed["files"]), together=together) == sealed["files"]:
-            return sealed["notes"]
+        read = functools.partial(files.read_with_checksum, self.checksums)
+        stored = hosts.on_leader(read) if together else read()
+        if stored and self._checksums(list(stored["files"]), together=together) == stored["files"]:
+            return stored["notes"]
         return None
 
     def restore(self, shapes: PyTree, shardings: PyTree) -> PyTree:
@@ -100,7 +105,7 @@ def trained(workdir: Path, stage: str) -> Checkpoint:
     stages.require_finished(workdir, stage)
     folder = workdir / stage
     found = Checkpoint([folder, *stages.numbered(folder / stages.BEST).values()][-1])
-    if not found.tree.exists() or (found.seal.exists() and found.notes(together=False) is None):
+    if found.notes(together=False) is None:
         raise UserError(
             f"{found.folder} is damaged; restore it from a copy, or train again with --redo={stage}"
         )

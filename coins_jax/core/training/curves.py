@@ -10,9 +10,11 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.summary import scalar
 
-from coins_jax.core import files, hosts
 from coins_jax.core.errors import UserError
+from coins_jax.core.io import files
+from coins_jax.core.parallel import hosts
 from coins_jax.core.progress import progress
+from coins_jax.core.workflow.stages import LOGS
 
 FLUSH_SECONDS = 30
 
@@ -29,7 +31,7 @@ class Curves:
         self.flops_limit = flops_limit
         # When the last step ended, unless other work has come since.
         self.read_at: float | None = None
-        self.folder, self.logs = folder, folder / "logs"
+        self.folder, self.logs = folder, folder / LOGS
         self.bar = progress(folder.name, steps, "step", done=done)
         self.unread: list[tuple[int, Mapping[str, Any], int, float]] = []
         # TensorBoard drops what an interrupted run logged from this step on.

@@ -21,7 +21,7 @@ class Training:
 
 
 def _decays(params: PyTree) -> PyTree:
-    # By name, not rank: a stack of LayerNorm scales is a matrix too.
+    # Biases and the scales of norms get no weight decay.
     return jax.tree.map_with_path(lambda path, _: path[-1].key not in ("bias", "scale"), params)
 
 
@@ -30,7 +30,9 @@ def _descend(training: Training, steps: int, warmup: float) -> list[optax.Gradie
 
     def rate(step: ArrayLike) -> Array:
         done = jnp.asarray(step) / steps
-        return training.learning_rate * jnp.where(done < warmup, done / (warmup or 1), 1 - done)
+        # The rise counts the present step too, so that the first one learns.
+        rising = jnp.minimum((done + 1 / steps) / (warmup or 1), 1)
+        return training.learning_rate * jnp.where(done < warmup, rising, 1 - done)
 
     return [
         optax.add_decayed_weights(training.weight_decay, _decays),

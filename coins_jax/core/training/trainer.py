@@ -1,7 +1,7 @@
 """The one trainer. A task gives it parameters, a loss and batches addressed by step.
 
 A task trains one or more named models side by side. Each has its own rows in a batch, its own
-gradient clipping and its own optimiser state.
+gradient clipping and its own optimiser state. Frozen parameters are held once for all of them.
 """
 
 import dataclasses
@@ -19,26 +19,29 @@ import optax
 from etils.epath import Path
 from jaxtyping import Array, Bool, Float, Int, Key, PyTree
 
-from coins_jax.core import hosts
-from coins_jax.core.checkpoints import Progress
 from coins_jax.core.errors import Stopped
-from coins_jax.core.mesh import (
-    place,
-    replicated,
-    row_sharding,
-    state_shardings,
+from coins_jax.core.nn import kernels, parameters
+from coins_jax.core.nn.layers import cast_kernels
+from coins_jax.core.nn.precision import matmul_speed
+from coins_jax.core.nn.work import Work
+from coins_jax.core.parallel import hosts
+from coins_jax.core.parallel.mesh import place, replicated, row_sharding, state_shardings
+from coins_jax.core.parallel.microbatches import (
+    Hardware,
+    Microbatches,
+    into_microbatches,
+    microbatch_rows,
+    row_count,
 )
-from coins_jax.core.passes import Hardware, Passes, into_passes, row_count, rows_per_pass
-from coins_jax.core.runtime import matmul_speed
-from coins_jax.core.work import Work
+from coins_jax.core.training.checkpoints import Progress
 
 logger = logging.getLogger(__name__)
 
 # (one model's parameters, rows, a dropout key for each row, *constants) -> each row's loss.
-# Rows carry weights that already hold the whole batch's denominator, so passes simply add up, and
+# Rows carry weights that already hold the whole batch's denominator, so microbatches add up, and
 # a row of zeros must add nothing.
 Loss = Callable[..., Float[Array, " rows"]]
-# As `dev_every`, which leaves dev data nothing to choose.
+# A value for `dev_every`: only the last step is scored, so its parameters are the ones kept.
 LAST_STEP_ONLY = sys.maxsize
 
 
@@ -59,9 +62,9 @@ class Task:
     work: Callable[[PyTree], Work]
     dtype: str
     measure: str = "loss"
-    # Arrays that the loss reads and that are not trained.
+    # Further arrays that the loss reads.
     constants: tuple[PyTree, ...] = ()
-    # Rows that keep a CPU busy. The fewer, the less of a step's last pass is padding.
+    # Rows that keep a CPU busy. The fewer, the less of a step's last microbatch is padding.
     cpu_rows: int = 1
     # From the parameters in training to those that are scored on dev and kept.
     outcome: Callable[[dict[str, PyTree]], dict[str, PyTree]] = dict
@@ -69,6 +72,7 @@ class Task:
 
 class State(NamedTuple):
     step: Int[Array, ""]
+    # Those that are trained.
     params: dict[str, PyTree]
     optimizer: dict[str, PyTree]
 
@@ -87,34 +91,42 @@ def _accumulate(
     loss: Loss,
     params: PyTree,
     shardings: PyTree,
-    passes: Passes,
+    microbatches: Microbatches,
     key: Key[Array, ""],
-    constants: tuple[PyTree, ...],
 ) -> tuple[Float[Array, ""], PyTree]:
-    per_pass = jax.tree.leaves(passes.rows)[0].shape[1]
+    microbatch_size = jax.tree.leaves(microbatches.rows)[0].shape[1]
 
-    def add_pass(index: Array, total: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
-        rows = jax.tree.map(lambda array: array[index], passes.rows)
-        numbers = index * per_pass + jnp.arange(per_pass)
+    def add_microbatch(index: Array, total: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
+        rows = jax.tree.map(lambda array: array[index], microbatches.rows)
+        numbers = index * microbatch_size + jnp.arange(microbatch_size)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
-        value, gradients = jax.value_and_grad(lambda p: loss(p, rows, keys, *constants).sum())(
-            params
-        )
+        value, gradients = jax.value_and_grad(lambda p: loss(p, rows, keys).sum())(params)
         gradients = jax.lax.with_sharding_constraint(gradients, shardings)
         return jax.tree.map(jnp.add, total, (value, gradients))
 
     nothing = jnp.float32(0), jax.tree.map(jnp.zeros_like, params)
-    return jax.lax.fori_loop(0, passes.used, add_pass, nothing)
+    return jax.lax.fori_loop(0, microbatches.used, add_microbatch, nothing)
 
 
 class Trainer:
-    def __init__(self, task: Task, shapes: dict[str, PyTree], hardware: Hardware):
-        self.task, self.hardware = task, hardware
-        self.shapes = jax.eval_shape(self._initial_state, shapes)
+    """`base` gives a model's frozen parameters on the mesh, from its shapes."""
+
+    def __init__(
+        self,
+        task: Task,
+        shapes: dict[str, PyTree],
+        hardware: Hardware,
+        base: Callable[[PyTree], PyTree] = lambda _: {},
+    ):
+        self.task, self.models, self.hardware, self._base = task, shapes, hardware, base
+        self.shapes = self._state_shapes({n: parameters.trainable(s) for n, s in shapes.items()})
         self.shardings = state_shardings(self.shapes, hardware.mesh)
+        frozen = parameters.frozen(next(iter(shapes.values())))
+        self.frozen_shapes = jax.eval_shape(lambda tree: cast_kernels(tree, task.dtype), frozen)
+        self.frozen_shardings = state_shardings(frozen, hardware.mesh)
         sample = [task.batch(step) for step in range(min(task.steps, 16))]
-        self.per_pass = {
-            name: rows_per_pass(
+        self.microbatch_size = {
+            name: microbatch_rows(
                 hardware, params, max(row_count(batch[name]) for batch in sample), task.cpu_rows
             )
             for name, params in shapes.items()
@@ -122,11 +134,29 @@ class Trainer:
         packer = ThreadPoolExecutor(1)
         self._packed = functools.lru_cache(maxsize=3)(lambda step: packer.submit(task.batch, step))
         outputs = self.shardings, replicated(hardware.mesh)
-        self.step = jax.jit(self._step, donate_argnums=0, out_shardings=outputs)
+        self._layout: dict[str, Any] = {"donate_argnums": 0, "out_shardings": outputs}
+        self.step = kernels.jit(self._step, task.dtype, **self._layout)
+
+    @functools.cached_property
+    def frozen(self) -> PyTree:
+        return cast_kernels(self._base(next(iter(self.models.values()))), self.task.dtype)
 
     @functools.cached_property
     def constants(self) -> tuple[PyTree, ...]:
         return place(self.task.constants, replicated(self.hardware.mesh))
+
+    def _state_shapes(self, trained: dict[str, PyTree]) -> State:
+        """The optimiser's moments get their parameters' specs, and so are sharded alike."""
+        state = jax.eval_shape(self._initial_state, trained)
+
+        def with_specs(moments: PyTree, specs: PyTree) -> PyTree:
+            def is_alike(part: PyTree) -> bool:
+                return isinstance(part, dict) and part.keys() == specs.keys()
+
+            return jax.tree.map(lambda p: specs if is_alike(p) else p, moments, is_leaf=is_alike)
+
+        optimizer = {name: with_specs(state.optimizer[name], trained[name]) for name in trained}
+        return State(state.step, trained, optimizer)
 
     def _initial_state(self, params: dict[str, PyTree]) -> State:
         optimizer = {name: self.task.optimizer.init(model) for name, model in params.items()}
@@ -135,18 +165,20 @@ class Trainer:
     def _step(
         self,
         state: State,
-        batch: dict[str, Passes],
+        batch: dict[str, Microbatches],
         seed: Int[Array, ""],
+        frozen: PyTree,
         constants: tuple[PyTree, ...],
     ) -> tuple[State, dict[str, Float[Array, ""]]]:
+        def loss(trained: PyTree, rows: PyTree, keys: Key[Array, " rows"]) -> Float[Array, " rows"]:
+            return self.task.loss(parameters.overlay(frozen, trained), rows, keys, *constants)
+
         keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), state.step), len(batch))
         params, optimizer, losses = {}, {}, {}
-        for (name, passes), key in zip(batch.items(), keys, strict=True):
+        for (name, microbatches), key in zip(batch.items(), keys, strict=True):
             model, shardings = state.params[name], self.shardings.params[name]
             with jax.sharding.use_abstract_mesh(self.hardware.mesh.abstract_mesh):
-                losses[name], gradients = _accumulate(
-                    self.task.loss, model, shardings, passes, key, constants
-                )
+                losses[name], gradients = _accumulate(loss, model, shardings, microbatches, key)
             updates, optimizer[name] = optax.with_extra_args_support(self.task.optimizer).update(
                 gradients, state.optimizer[name], model, value=losses[name]
             )
@@ -167,22 +199,22 @@ class Trainer:
     def work(self, step: int) -> tuple[int, float]:
         """A step's real tokens and their FLOPs."""
         works = {name: self.task.work(rows) for name, rows in self._batch(step).items()}
-        flops = sum(work.training_flops(self.shapes.params[name]) for name, work in works.items())
+        flops = sum(work.training_flops(self.models[name]) for name, work in works.items())
         return sum(work.tokens for work in works.values()), flops
 
-    def passes(self, step: int) -> dict[str, Passes]:
+    def microbatches(self, step: int) -> dict[str, Microbatches]:
         return {
-            name: into_passes(rows, self.per_pass[name], self.task.max_rows)
+            name: into_microbatches(rows, self.microbatch_size[name], self.task.max_rows)
             for name, rows in self._batch(step).items()
         }
 
     def advance(self, state: State, step: int) -> tuple[State, dict[str, Float[Array, ""]]]:
         sharding = row_sharding(self.hardware.mesh, axis=1)
         batch = {
-            name: passes._replace(rows=place(passes.rows, sharding))
-            for name, passes in self.passes(step).items()
+            name: microbatches._replace(rows=place(microbatches.rows, sharding))
+            for name, microbatches in self.microbatches(step).items()
         }
-        return self.step(state, batch, self.task.seed, self.constants)
+        return self.step(state, batch, self.task.seed, self.frozen, self.constants)
 
     def trace(self) -> jax.stages.Traced:
         """The step on shapes alone, so also on a mesh of imagined devices."""
@@ -192,29 +224,32 @@ class Trainer:
 
         of_rows = functools.partial(outline, sharding=row_sharding(self.hardware.mesh, axis=1))
         batch = {
-            name: passes._replace(rows=jax.tree.map(of_rows, passes.rows))
-            for name, passes in self.passes(0).items()
+            name: microbatches._replace(rows=jax.tree.map(of_rows, microbatches.rows))
+            for name, microbatches in self.microbatches(0).items()
         }
         state = jax.tree.map(outline, self.shapes, self.shardings)
-        return self.step.trace(state, batch, 0, jax.tree.map(outline, self.task.constants))
+        frozen = jax.tree.map(outline, self.frozen_shapes, self.frozen_shardings)
+        constants = jax.tree.map(outline, self.task.constants)
+        return jax.jit(self._step, **self._layout).trace(state, batch, 0, frozen, constants)
 
     def train(self, initial: Callable[[], dict[str, PyTree]], folder: Path) -> dict[str, Any]:
         """Trains to the last step, from the latest checkpoint in `folder` or from `initial`."""
-        # Late, because tensorboardX imports PyTorch if it is there.
-        from coins_jax.core.curves import Curves, diverged
+        # Imported here, because tensorboardX imports PyTorch if it is there.
+        from coins_jax.core.training.curves import Curves, diverged
 
         task, progress = self.task, Progress(folder)
         latest = progress.resume()
         state = latest.restore(self.shapes, self.shardings) if latest else self.start(initial())
         done, saved_at = int(state.step), time.monotonic()
 
-        def take_stock(step: int, losses: Mapping[str, Array]) -> tuple[bool, bool]:
+        def log_step(step: int, losses: Mapping[str, Array]) -> tuple[bool, bool]:
             curves.add_step(step, losses, *self.work(step - 1))
             minutes = (time.monotonic() - saved_at) / 60
             return hosts.must_stop(), minutes >= self.hardware.checkpoint_minutes
 
         def score(step: int, params: dict[str, PyTree]) -> None:
-            value = curves.add("dev", task.measure, step, task.dev(params, self.hardware))
+            whole = {name: parameters.overlay(self.frozen, part) for name, part in params.items()}
+            value = curves.add("dev", task.measure, step, task.dev(whole, self.hardware))
             logger.info("%s: dev %s %.3f at step %d", folder.name, task.measure, value, step)
             hosts.each(curves.flush)
             progress.offer(step, params, value)
@@ -223,13 +258,13 @@ class Trainer:
         with Curves(folder, done, task.steps, limit) as curves:
             for step in range(done + 1, task.steps + 1):
                 state, losses = self.advance(state, step - 1)
-                stopping, overdue = hosts.anywhere(functools.partial(take_stock, step, losses))
+                stopping, overdue = hosts.anywhere(functools.partial(log_step, step, losses))
                 is_last = step == task.steps
                 scoring = is_last or step % task.dev_every == 0
                 saving = not is_last and (stopping or overdue or step % task.steps_per_epoch == 0)
                 if scoring or saving:
                     hosts.each(curves.flush)
-                    # A step's loss is taken before its update, so it does not vouch for this.
+                    # The loss was taken before the update, so the update needs its own check.
                     if not _is_finite(state):
                         raise diverged(folder, "the update is not finite", step)
                 if scoring:

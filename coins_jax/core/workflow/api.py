@@ -2,32 +2,26 @@
 
 from typing import TYPE_CHECKING, Any
 
-from etils.epath import Path, PathLike
+from etils.epath import PathLike
 from ml_collections import ConfigDict
 
-from coins_jax.core import cli, configs
+from coins_jax.core import config_files
+from coins_jax.core.io import files
 
 if TYPE_CHECKING:
-    from coins_jax.core.pipeline import Build
+    from coins_jax.core.workflow.pipeline import Build
 
 
 def get_config(system: str, preset: str, method: str) -> ConfigDict:
-    config = configs.load(f"{system}:{preset}", cli.shipped_configs())
+    config = config_files.load(f"{system}:{preset}")
     config.method = method
-    # Applied now, so that it cannot overrule what the caller sets.
-    if method in config.for_method:
-        config.update_from_flattened_dict(
-            dict(configs.flatten(config.for_method[method].to_dict()))
-        )
-        del config.for_method[method]
     return config.lock()
 
 
 def train(
     build: "Build", config: ConfigDict, workdir: PathLike, redo: str | None, reuse: bool
 ) -> dict[str, Any]:
-    from coins_jax.core import runtime
-
-    runtime.tune()
-    folder = Path(workdir).expanduser()
-    return build(configs.resolve(config, {}), folder, 0).execute(folder, redo=redo, reuse=reuse)
+    folder = files.real(workdir)
+    return build(config_files.resolve(config, {}), folder, 0).execute(
+        folder, redo=redo, reuse=reuse
+    )

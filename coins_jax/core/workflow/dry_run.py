@@ -10,11 +10,13 @@ import jax
 from etils.epath import Path
 from jaxtyping import PyTree
 
-from coins_jax.core import configs, mesh
+from coins_jax.core import configs
 from coins_jax.core.errors import UserError
-from coins_jax.core.mesh import MeshShape
-from coins_jax.core.pipeline import Build
-from coins_jax.core.trainer import Trainer
+from coins_jax.core.nn.parameters import overlay
+from coins_jax.core.parallel import mesh
+from coins_jax.core.parallel.mesh import MeshShape
+from coins_jax.core.training.trainer import Trainer
+from coins_jax.core.workflow.pipeline import Build
 
 MOST_DEVICES = 2**16
 
@@ -34,12 +36,15 @@ def _saved_per_row(trainer: Trainer, name: str) -> int:
     task, batch = trainer.task, trainer.task.batch(0)[name]
 
     def saved(count: int) -> int:
-        def backward(params: PyTree, rows: PyTree, constants: tuple[PyTree, ...]) -> PyTree:
+        def backward(params: PyTree, frozen: PyTree, rows: PyTree, constants: PyTree) -> PyTree:
             keys = jax.random.split(jax.random.key(0), count)
-            return jax.vjp(lambda params: task.loss(params, rows, keys, *constants), params)[1]
+            return jax.vjp(lambda p: task.loss(overlay(frozen, p), rows, keys, *constants), params)[
+                1
+            ]
 
         rows = jax.tree.map(lambda array: array[:1].repeat(count, 0), batch)
-        return _bytes(jax.eval_shape(backward, trainer.shapes.params[name], rows, task.constants))
+        weights = trainer.shapes.params[name], trainer.frozen_shapes
+        return _bytes(jax.eval_shape(backward, *weights, rows, task.constants))
 
     return saved(3) - saved(2)
 
@@ -49,14 +54,15 @@ def memory(trainer: Trainer) -> dict[str, int]:
     shapes, shardings = trainer.shapes, trainer.shardings
     groups = mesh.row_groups(trainer.hardware.mesh)
     models = [_bytes(shapes.params[name], shardings.params[name]) for name in shapes.params]
+    frozen = _bytes(trainer.frozen_shapes, trainer.frozen_shardings)
     return {
-        "parameters": sum(models) + _bytes(trainer.task.constants),
+        "parameters": sum(models) + frozen + _bytes(trainer.task.constants),
         "optimiser": _bytes(shapes.optimizer, shardings.optimizer),
-        # Each model's sum, and what one pass adds.
+        # Each model's sum, and what one microbatch adds.
         "gradients": sum(models) + max(models),
         "activations": max(
             rows // groups * _saved_per_row(trainer, name)
-            for name, rows in trainer.per_pass.items()
+            for name, rows in trainer.microbatch_size.items()
         ),
     }
 
@@ -75,10 +81,12 @@ def _describe(trainer: Trainer) -> Iterator[str]:
     rows = sum(len(jax.tree.leaves(part)[0]) for batch in sample for part in batch.values())
     rows_per_step = rows / len(sample) / len(models)
     yield f"  parameters   {sum(models.values()):,}" + f" ({', '.join(models)})" * (len(models) > 1)
+    if frozen := sum(array.size for array in jax.tree.leaves(trainer.frozen_shapes)):
+        yield f"  frozen       {frozen:,}"
     yield f"  steps        {task.steps:,} ({task.steps_per_epoch:,} an epoch)"
     yield (
         f"  rows         about {rows_per_step:,.1f} packed rows a step, "
-        f"{max(trainer.per_pass.values()):,} at a time"
+        f"{max(trainer.microbatch_size.values()):,} at a time"
     )
     parts = ", ".join(f"{name} {_size(count)}" for name, count in needs.items())
     yield f"  per device   about {_size(sum(needs.values()))}: {parts}"
@@ -91,7 +99,10 @@ def report(build: Build, values: Mapping[str, Any], workdir: Path, devices: int)
     """More `devices` than this machine has are taken to be accelerators."""
     prefix = "mesh."
     given = {key.removeprefix(prefix): v for key, v in values.items() if key.startswith(prefix)}
-    shape, here = configs.build(MeshShape, given), jax.device_count()
+    shape, here = (
+        configs.build(MeshShape, dataclasses.asdict(MeshShape()) | given),
+        jax.device_count(),
+    )
     if not devices:
         devices = math.prod(max(1, size) for size in dataclasses.astuple(shape))
         with contextlib.suppress(UserError):
@@ -105,6 +116,6 @@ def report(build: Build, values: Mapping[str, Any], workdir: Path, devices: int)
         kind = f"{jax.default_backend()} device(s)" if devices == here else "accelerator(s)"
         lines = [f"{devices:,} {kind} as {axes}, in {pipeline.run['dtype']}. Nothing is written."]
         for stage in pipeline.stages:
-            if stage.rehearsal:
-                lines += ["", stage.name, *_describe(stage.rehearsal())]
+            if stage.dry_trainer:
+                lines += ["", stage.name, *_describe(stage.dry_trainer())]
     return lines

@@ -1,7 +1,6 @@
 """What both systems' exports share: the Orbax folder, files for other tools, and the model card."""
 
-import pathlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,12 +10,26 @@ from etils.epath import Path
 from flax import traverse_util
 from jaxtyping import PyTree
 
-from coins_jax.core import configs, files, mesh, stages
-from coins_jax.core.checkpoints import Checkpoint
-from coins_jax.core.stages import CONFIG, HISTORY, RECORD, RESULTS, TOKENIZER
+from coins_jax.core import configs
+from coins_jax.core.io import files
+from coins_jax.core.nn.pretrained import is_on_hub
+from coins_jax.core.parallel import mesh
+from coins_jax.core.training.checkpoints import Checkpoint
+from coins_jax.core.workflow import stages
+from coins_jax.core.workflow.origins import earlier_runs, without_folders
+from coins_jax.core.workflow.stages import (
+    BASE,
+    CARD,
+    CONFIG,
+    HISTORY,
+    MANIFEST,
+    RECORD,
+    RESULTS,
+    TOKENIZER,
+)
 
 PLATFORMS = ("cpu", "cuda", "tpu")
-CARD, MANIFEST, WEIGHTS = "README.md", "export.json", "weights.safetensors"
+WEIGHTS = "weights.safetensors"
 
 
 def copy(source: Path, folder: Path, *names: str | Path) -> None:
@@ -26,12 +39,20 @@ def copy(source: Path, folder: Path, *names: str | Path) -> None:
 
 
 def write_orbax(
-    source: Path, folder: Path, trained: Mapping[str, Callable[[], PyTree]], **history: Any
+    source: Path,
+    folder: Path,
+    trained: Mapping[str, Callable[[], PyTree]],
+    base: PyTree,
+    **history: Any,
 ) -> None:
     """A workdir's layout with the `trained` parameters of each stage, and none of its data.
 
-    `history` adds to what the workdir's own says.
+    The frozen `base` is copied, so that the export stands alone. `history` adds to what the
+    workdir's own says.
     """
+    if base:
+        Checkpoint(folder / BASE).save({BASE: jax.device_get(base)})
+        files.write_json(folder / BASE / RECORD, {"summary": {}})
     for stage, params in trained.items():
         # As NumPy arrays, which record no mesh.
         Checkpoint(folder / stage).save(jax.device_get(params()))
@@ -39,24 +60,13 @@ def write_orbax(
     copy(source, folder, TOKENIZER, *[RESULTS] * (source / RESULTS).exists())
     files.write_lines(folder / HISTORY, [files.read_json(source / HISTORY) | history])
     config = stages.read_run_config(source)
-    config["settings"] = _without_folders(config["settings"])
+    config["settings"] = without_folders(config["settings"])
+    if config.get(BASE) and not is_on_hub(config[BASE]):
+        del config[BASE]
     # Last: in a bucket, where a killed export stays, this is what makes it one.
-    files.write_json(folder / CONFIG, config | {"export": True})
-
-
-def _without_folders(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """An export is shared, and where its owner keeps files is nobody's business."""
-
-    def short(value: Any) -> Any:
-        if not isinstance(value, str):
-            return value
-        return ",".join(pathlib.PurePath(part).name for part in value.split(","))
-
-    names = {"init_from": settings["init_from"], "model": settings["model"]}
-    if names["model"].count("/") == 1 and not Path(names["model"]).expanduser().exists():
-        del names["model"]
-    data = {key: short(value) for key, value in settings["data"].items()}
-    return {**settings, "data": data} | {key: short(value) for key, value in names.items()}
+    files.write_json(
+        folder / CONFIG, config | {"export": True, "earlier_runs": earlier_runs(source)}
+    )
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Any]) -> None:
@@ -64,18 +74,14 @@ def write_tensors(path: Path, tensors: Mapping[str, Any]) -> None:
     path.write_bytes(safetensors.numpy.save(arrays, {"format": "pt"}))
 
 
-def write_huggingface(
-    source: Path,
-    folder: Path,
-    config: Mapping[str, Any],
-    tensors: Mapping[str, Any],
-    tokenizer: Mapping[str, Any],
-) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    write_tensors(folder / "model.safetensors", tensors)
+def write_tokenizer(source: Path, folder: Path, options: Mapping[str, Any]) -> None:
     copy(source, folder, TOKENIZER)
-    options = {"tokenizer_class": "PreTrainedTokenizerFast", **tokenizer}
+    options = {"tokenizer_class": "PreTrainedTokenizerFast", **options}
     files.write_json(folder / "tokenizer_config.json", options)
+
+
+def write_huggingface(folder: Path, config: Mapping[str, Any], tensors: Mapping[str, Any]) -> None:
+    write_tensors(folder / "model.safetensors", tensors)
     files.write_json(folder / "config.json", {**config, "dtype": "float32"})
 
 
@@ -122,9 +128,13 @@ def describe(source: Path, folder: Path, kind: str, use: str, **facts: Any) -> N
     manifest = {"format": kind, "format_version": stages.FORMAT_VERSION, "system": config["system"]}
     files.write_json(folder / MANIFEST, manifest | facts)
     results = files.read_json(source / RESULTS) if (source / RESULTS).exists() else None
-    settings = _without_folders(config["settings"])
+    settings = without_folders(config["settings"])
     with files.replacing(folder / CARD) as file:
-        print(*_card(config["system"], settings, results, use), sep="\n", file=file)
+        print(
+            *_card(config["system"], settings, results, earlier_runs(source), use),
+            sep="\n",
+            file=file,
+        )
 
 
 def _row(*cells: Any) -> str:
@@ -133,15 +143,28 @@ def _row(*cells: Any) -> str:
     return "| " + " | ".join(f"`{cell}`" if cell else "" for cell in plain) + " |"
 
 
+def _earlier_row(run: Mapping[str, Any]) -> str:
+    if not run:
+        return _row("", "", "not recorded", "")
+    named = ", ".join(f"{key}: {name}" for key, name in run["data"].items())
+    data = "the bundled, model-written sample" if run["bundled_sample"] else named
+    sizes = ", ".join(f"{name} {split['size']}" for name, split in run["splits"].items())
+    return _row(run["method"], run["began_from"], data, sizes)
+
+
 def _card(
-    system: str, settings: Mapping[str, Any], results: Mapping[str, Any] | None, use: str
+    system: str,
+    settings: Mapping[str, Any],
+    results: Mapping[str, Any] | None,
+    earlier: Sequence[Mapping[str, Any]],
+    use: str,
 ) -> Iterator[str]:
     yield f"# {system.upper()}: method `{settings['method']}`, task `{settings['task']}`\n"
     yield f"An English model trained with coins-jax. {use}\n"
     yield "The licences of its starting model and of its data apply to it.\n\n## Data and scores\n"
+    if settings["data"]["sample"]:
+        yield "Its data is the bundled, model-written sample, so its scores mean nothing.\n"
     if results:
-        if results["data"]["bundled_sample"]:
-            yield "It saw only the bundled, model-written sample, so its scores mean nothing.\n"
         yield "| Split | Size | Hash |\n|---|---|---|"
         for name, split in results["data"]["splits"].items():
             yield _row(name, split["size"], split["hash"])
@@ -152,5 +175,9 @@ def _card(
             yield _row(name, f"{score:.2f}", " to ".join(f"{bound:.2f}" for bound in interval))
     else:
         yield "The run had not been scored when it was exported."
+    if earlier:
+        yield "\n## Earlier training\n\nIt began from these runs, the latest first.\n"
+        yield "| Method | Began from | Data | Sizes |\n|---|---|---|---|"
+        yield from map(_earlier_row, earlier)
     yield "\n## Settings\n\n| Key | Value |\n|---|---|"
     yield from (_row(key, value) for key, value in configs.flatten(settings) if value != "")

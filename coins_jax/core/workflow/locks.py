@@ -12,7 +12,7 @@ import filelock
 from etils.epath import Path
 
 from coins_jax.core.errors import UserError
-from coins_jax.core.files import is_remote
+from coins_jax.core.io.files import is_remote
 
 logger = logging.getLogger(__name__)
 

@@ -13,11 +13,15 @@ from typing import Any
 import jax
 from etils.epath import Path
 
-from coins_jax.core import files, hosts, runtime, stages
 from coins_jax.core.errors import UserError
+from coins_jax.core.io import files
+from coins_jax.core.nn import precision
+from coins_jax.core.parallel import hosts
 from coins_jax.core.progress import counted
-from coins_jax.core.sharing import Store
-from coins_jax.core.stages import REPORT, RESULTS, Stage
+from coins_jax.core.training import checkpoints
+from coins_jax.core.workflow import stages
+from coins_jax.core.workflow.sharing import Store
+from coins_jax.core.workflow.stages import REPORT, RESULTS, Stage
 
 logger = logging.getLogger(__name__)
 
@@ -32,8 +36,8 @@ class Pipeline:
     config: Mapping[str, Any]
     # What a continued run must share with the first. It reads every input, the weights too.
     identity: Callable[[], Mapping[str, Any]]
-    # Of the settings that a stored run may lack.
-    defaults: Mapping[str, Any]
+    # Refuses a starting model that is gone or damaged. Only training needs that.
+    require_origin: Callable[[], object]
     # The text of each file beside the stages' folders.
     texts: Mapping[str, Callable[[], str]]
     # For results.json: what was run, and on which data.
@@ -71,12 +75,13 @@ class Pipeline:
             store = Store(shared, workdir, {**config["identity"], "dtype": self.run["dtype"]}, code)
             store.provide(stage, self.stages[:at], accepts, compute)
 
-        with hosts.catching_sigterm(), contextlib.ExitStack() as held:
+        with contextlib.ExitStack() as held:
 
             def begin() -> list[str]:
-                outputs = [*self.texts, *names]
-                held.enter_context(stages.claim(workdir, config, outputs, self.defaults))
-                pending = stages.plan(workdir, self.stages, code, redo=redo, reuse=reuse)
+                held.enter_context(stages.claim(workdir, config, [*self.texts, *names]))
+                if pending := stages.plan(workdir, self.stages, code, redo=redo, reuse=reuse):
+                    self._check_inputs(workdir, pending)
+                stages.prepare(workdir, self.stages, code, redo)
                 self._announce(workdir, pending)
                 for name, text in self.texts.items() if pending else ():
                     with files.replacing(workdir / name) as file:
@@ -99,6 +104,27 @@ class Pipeline:
                     run(at, stage)
             return hosts.on_leader(end)
 
+    def _check_inputs(self, workdir: Path, pending: Sequence[Stage]) -> None:
+        """Before anything is deleted: whatever the pending stages will read."""
+        if any(stage.dry_trainer for stage in pending):
+            self.require_origin()
+        kept = [stage for stage in self.stages if stage not in pending]
+        for stage in kept:
+            if stage.dry_trainer:
+                checkpoints.trained(workdir, stage.name)
+            try:
+                for name in stage.outputs:
+                    (workdir / name).stat()
+                stage.verify()
+            except (UserError, OSError) as error:
+                raise UserError(f"{error}; to make it anew, add --redo={stage.name}") from error
+        earlier = files.read_json(workdir / RESULTS) if (workdir / RESULTS).exists() else None
+        if kept and earlier and earlier["data"]["splits"] != self.data["splits"]:
+            raise UserError(
+                f"{workdir} was trained on other splits than this release makes of its data; "
+                f"add --redo={self.stages[0].name}, or choose another --workdir"
+            )
+
     def describe_data(self) -> None:
         if self.data["bundled_sample"]:
             logger.info(
@@ -115,7 +141,9 @@ class Pipeline:
             logger.info("Every stage has finished in %s.", workdir)
             return
         # Whole stages reach about 0.6 of the speed of a bare matrix product.
-        minutes_per_token = 2 * self.weights / (0.6 * runtime.matmul_speed(self.run["dtype"])) / 60
+        minutes_per_token = (
+            2 * self.weights / (0.6 * precision.matmul_speed(self.run["dtype"])) / 60
+        )
         logger.info(
             "To run in %s on %s, at a rough estimate for one device: %s",
             self.run["dtype"],
@@ -157,7 +185,7 @@ def require_shared(folder: Path) -> None:
     """Refuses a folder that is not the same one on every host."""
     if hosts.count() == 1:
         return
-    probe = folder / hosts.on_leader(lambda: f".{uuid.uuid4().hex}.part")
+    probe = folder / hosts.on_leader(lambda: files.draft_of(folder / uuid.uuid4().hex).name)
     hosts.on_leader(lambda: probe.write_text("probe"))
     seen = hosts.each(probe.exists)
     hosts.on_leader(probe.unlink)

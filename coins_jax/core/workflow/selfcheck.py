@@ -12,13 +12,14 @@ import numpy as np
 from etils.epath import Path
 from jaxtyping import PyTree
 
-from coins_jax.core import files, hosts, mesh
-from coins_jax.core.checkpoints import Checkpoint
 from coins_jax.core.errors import UserError
-from coins_jax.core.mesh import MeshShape
-from coins_jax.core.passes import Hardware
-from coins_jax.core.pipeline import Build, require_shared
-from coins_jax.core.trainer import State, Trainer
+from coins_jax.core.io import files
+from coins_jax.core.parallel import hosts, mesh
+from coins_jax.core.parallel.mesh import MeshShape
+from coins_jax.core.parallel.microbatches import Hardware
+from coins_jax.core.training.checkpoints import Checkpoint
+from coins_jax.core.training.trainer import State, Trainer
+from coins_jax.core.workflow.pipeline import Build, require_shared
 
 logger = logging.getLogger(__name__)
 
@@ -44,14 +45,14 @@ class Finding(NamedTuple):
         return f"{verdict:9}{self.name}: differs by {self.difference:.1e}, limit {self.limit:.0e}"
 
 
-def telling_params(shapes: PyTree) -> PyTree:
+def large_random_params(shapes: PyTree) -> PyTree:
     """Weights large enough for a wrong sum to show in the loss."""
     rng = np.random.default_rng(0)
     return jax.tree.map(lambda array: 0.5 * rng.standard_normal(array.shape, np.float32), shapes)
 
 
 def _first_steps(trainer: Trainer) -> tuple[State, np.ndarray]:
-    state, losses = trainer.start(telling_params(trainer.shapes.params)), []
+    state, losses = trainer.start(large_random_params(trainer.shapes.params)), []
     for step in range(STEPS):
         state, loss = trainer.advance(state, step)
         losses.append(list(map(float, loss.values())))
@@ -71,7 +72,7 @@ def _findings(trainer_in: Callable[[str], Trainer], folder: Path) -> Iterator[Fi
 
     def on(devices: Any, trainer: Trainer = exact) -> Trainer:
         task = dataclasses.replace(trainer.task, constants=jax.device_get(trainer.task.constants))
-        return Trainer(task, trainer.shapes.params, Hardware(devices))
+        return Trainer(task, trainer.models, Hardware(devices))
 
     def compare(name: str, losses: np.ndarray, limit: float = EXACT) -> Finding:
         return Finding(name, float(np.max(abs(losses / reference - 1))), limit)
@@ -110,7 +111,7 @@ def run(
 ) -> None:
     def trainer_in(dtype: str) -> Trainer:
         stages = build({**values, "dtype": dtype}, folder, 0).stages
-        return next(stage.rehearsal for stage in stages if stage.rehearsal)()
+        return next(stage.dry_trainer for stage in stages if stage.dry_trainer)()
 
     def report(finding: Finding) -> bool:
         found = [Finding(*each) for each in hosts.each(lambda: finding)]

@@ -3,15 +3,16 @@
 import contextlib
 import dataclasses
 import logging
-import os
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from etils.epath import Path
 
-from coins_jax.core import files, hosts, locks, stages
-from coins_jax.core.stages import RECORD, Stage
+from coins_jax.core.io import files
+from coins_jax.core.parallel import hosts
+from coins_jax.core.workflow import locks, stages
+from coins_jax.core.workflow.stages import RECORD, Stage
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +58,9 @@ class Store:
         facts = sorted(item for item in self.identity.items() if _matters(item[0], stage.ignores))
         # A stage that was built on reused output must not pass for one built on new.
         codes = [stages.read_record(self.workdir, each.name)["code"] for each in earlier]
-        return files.hash_texts(map(repr, [*facts, *codes]))
+        # Nor may one that was built on edited output.
+        outputs = files.digests(self.workdir / name for each in earlier for name in each.outputs)
+        return files.hash_texts(map(repr, [*facts, *codes, *outputs]))
 
 
 def _matters(key: str, ignored: Collection[str]) -> bool:
@@ -82,24 +85,11 @@ def _wait_for(folder: Path, held: contextlib.ExitStack) -> None:
 
 
 def _transfer(stage: Stage, source: Path, target: Path, record: Mapping[str, Any]) -> None:
-    """The record goes first and comes last, so that half a stage never counts as finished."""
-    (target / stage.name / RECORD).unlink(missing_ok=True)
-    for name in (stage.name, *stage.outputs):
-        files.remove(target / name)
+    """Copies, since an edit would pass through a link. The record comes last."""
+    stages.clear(target, stage)
     (target / stage.name).mkdir(parents=True, exist_ok=True)
-    for name in stage.outputs:
-        (source / name).copy(target / name)
-    for path in files.files_under(source / stage.name):
-        copy = target / path.relative_to(source)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        if path != source / stage.name / RECORD:
-            _link(path, copy)
+    for made in stages.made_by(source, stage):
+        for path in [made] if made.is_file() else files.files_under(made):
+            (copy := target / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+            path.copy(copy)
     files.write_json(target / stage.name / RECORD, record)
-
-
-def _link(path: Path, copy: Path) -> None:
-    # A finished stage's files are only ever replaced, so a hard link is as good as a copy.
-    try:
-        os.link(path, copy)
-    except OSError:
-        path.copy(copy)

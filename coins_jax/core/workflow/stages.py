@@ -1,20 +1,25 @@
 """A pipeline as a list of stages in a workdir: finished ones are skipped, others continued."""
 
 import contextlib
+import dataclasses
+import itertools
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from etils.epath import Path
+from etils.epath import Path, PathLike
 
-from coins_jax.core import files, hosts, locks
+from coins_jax.core.configs import Adapters
 from coins_jax.core.errors import UserError
-from coins_jax.core.files import read_json, write_json
+from coins_jax.core.io import files
+from coins_jax.core.io.files import read_json, write_json
+from coins_jax.core.parallel import hosts
+from coins_jax.core.workflow import locks
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONFIG, RESULTS, PREDICTIONS = "config.json", "results.json", "predictions.jsonl"
 REPORT = "report.html"
 TOKENIZER, HISTORY, TEST = "tokenizer.json", "history.json", "test.jsonl"
@@ -24,6 +29,13 @@ COUNTS = "counts.json"
 # In a stage's folder: numbered checkpoints of the best parameters and of the whole state, and other
 # unfinished work. A finished stage keeps only the last of the best.
 BEST, LATEST, SHARDS = "best", "latest", "shards"
+LOGS = "logs"
+# A checkpoint's arrays, and the checksums of their files.
+TREE, CHECKSUMS = "tree", "checksums.json"
+# The frozen weights under adapters: their name in the config, and the stage that keeps a copy.
+BASE = "base"
+# In an export.
+CARD, MANIFEST = "README.md", "export.json"
 
 
 class Stage(NamedTuple):
@@ -34,13 +46,15 @@ class Stage(NamedTuple):
     # Rough cost, in tokens run forward through the model and in seconds of other work.
     tokens: float = 0
     seconds: float = 0
-    # Of a training stage: its Trainer, with stand-ins for what earlier stages would make.
-    rehearsal: Callable[[], Any] | None = None
+    # Builds a training stage's trainer on dummy inputs, so that `--dry_run` can size it.
+    dry_trainer: Callable[[], Any] | None = None
     # Config keys and sections that cannot affect it or an earlier stage. Runs that differ only in
     # these can share it.
     ignores: tuple[str, ...] = ()
-    # Files that it writes beside its folder.
-    outputs: tuple[str, ...] = ()
+    # The files that it leaves in the workdir, besides checkpoints, logs and counts.
+    outputs: tuple[PathLike, ...] = ()
+    # Checks a finished stage's outputs, and raises if the later stages could not use them.
+    verify: Callable[[], object] = lambda: None
 
 
 def numbered(folder: Path) -> dict[int, Path]:
@@ -52,17 +66,41 @@ def numbered(folder: Path) -> dict[int, Path]:
 def read_run_config(workdir: Path, system: str | None = None) -> dict[str, Any]:
     """The config.json of a workdir or an Orbax export."""
     config = read_json(workdir / CONFIG) if (workdir / CONFIG).is_file() else {}
-    if "format_version" not in config:
+    if not isinstance(config, dict) or "format_version" not in config:
         raise UserError(f"{workdir} holds no run; name a workdir, or an orbax export of one")
     if config["format_version"] > FORMAT_VERSION:
         raise UserError(
             f"{workdir} has format version {config['format_version']}, and this release reads up "
             f"to {FORMAT_VERSION}; upgrade coins-jax"
         )
-    # COINS's workdirs need not name their system.
-    if (found := config.setdefault("system", "coins")) != (system or found):
+    if (found := config["system"]) != (system or found):
         raise UserError(f"{workdir} holds a run of {found}-jax; use that, or name another workdir")
-    return config
+    return _from_version_1(config) if config["format_version"] == 1 else config
+
+
+def _from_version_1(config: Mapping[str, Any]) -> dict[str, Any]:
+    """It had no adapters, and COINS had no backbone but GPT-2."""
+    return {
+        **config,
+        "format_version": 2,
+        "settings": config["settings"] | {"adapters": dataclasses.asdict(Adapters())},
+        "architecture": config["architecture"]
+        | ({"family": "gpt2"} if config["system"] == "coins" else {}),
+    }
+
+
+def is_own(path: Path) -> bool:
+    """Whether this entry of a folder is one that a workdir or an export keeps there."""
+    folder, marker = path.parent, None
+    with contextlib.suppress(OSError, UserError):
+        marker = read_json(folder / (MANIFEST if (folder / MANIFEST).exists() else CONFIG))
+    if not (isinstance(marker, dict) and {"format_version", "system"} <= marker.keys()):
+        return False
+    own = CONFIG, RESULTS, PREDICTIONS, REPORT, TOKENIZER, HISTORY, TEST, locks.LOCK
+    if "format" not in marker:
+        return path.name in own or (path / RECORD).exists()
+    is_model = path.is_dir() or path.suffix in (".safetensors", ".stablehlo")
+    return is_model or path.name in (*own, CARD, MANIFEST, "tokenizer_config.json")
 
 
 def read_record(workdir: Path, stage: str) -> dict[str, Any]:
@@ -92,13 +130,8 @@ def require_finished(workdir: Path, stage: str) -> None:
 
 
 @contextlib.contextmanager
-def claim(
-    workdir: Path, config: Mapping[str, Any], outputs: Sequence[str], defaults: Mapping[str, Any]
-) -> Iterator[None]:
-    """Holds `workdir` for the run with `config["identity"]`, if it is new or this run's own.
-
-    `defaults` stand for settings that are newer than the workdir.
-    """
+def claim(workdir: Path, config: Mapping[str, Any], outputs: Sequence[str]) -> Iterator[None]:
+    """Holds `workdir` for the run with `config["identity"]`, if it is new or this run's own."""
     if not (workdir / CONFIG).exists():
         for name in (RESULTS, PREDICTIONS, REPORT, *outputs):
             if (workdir / name).exists():
@@ -109,8 +142,7 @@ def claim(
             stored = read_run_config(workdir, config["system"])
             if stored.get("export"):
                 raise UserError(f"{workdir} is an export; give it as init_from, not as --workdir")
-            implied = {key: defaults[key] for key in config["identity"] if key in defaults}
-            _require_same(workdir, implied | stored["identity"], config["identity"])
+            _require_same(workdir, stored["identity"], config["identity"])
         else:
             write_json(workdir / CONFIG, {"format_version": FORMAT_VERSION, **config})
         yield
@@ -132,32 +164,50 @@ def _require_same(workdir: Path, old: Mapping[str, Any], new: Mapping[str, Any])
 def plan(
     workdir: Path, stages: Sequence[Stage], code: str, *, redo: str | None, reuse: bool
 ) -> list[Stage]:
-    """The stages still to run, after clearing `redo` and those that follow it.
+    """The stages to run: the unfinished ones, `redo` and those that follow it. It changes nothing.
 
     Output of other code than `code` is kept only if `reuse` or `redo` says that it may be.
     """
-    names = [stage.name for stage in stages]
-    records = {name: record for name in names if (record := read_record(workdir, name))}
-    stale = [name for name, record in records.items() if record["accepted_by"] != code]
-    if stale and not (redo or reuse):
-        raise UserError(
-            f"the code has changed since stage {stale[0]} ran in {workdir}; add --redo={stale[0]} "
-            "(or a later stage) to run again from there, or --reuse to keep what is there"
-        )
-    for name in stale:
-        write_json(workdir / name / RECORD, records[name] | {"accepted_by": code})
-    if redo:
-        for name in (RESULTS, PREDICTIONS, REPORT):
-            (workdir / name).unlink(missing_ok=True)
-        # Last first, so that an interruption leaves no stage that outlived its inputs.
-        for name in reversed(names[names.index(redo) :]):
-            (workdir / name / RECORD).unlink(missing_ok=True)
-            files.remove(workdir / name)
-    for folder in (workdir, *(workdir / name for name in names)):
-        files.remove_drafts(folder)
-    for name in names:
-        _tidy(workdir, name)
-    return [stage for stage in stages if not is_finished(workdir, stage.name)]
+    for stage in () if redo or reuse else stages:
+        if read_record(workdir, stage.name).get("accepted_by", code) != code:
+            raise UserError(
+                f"the code has changed since stage {stage.name} ran in {workdir}; add "
+                f"--redo={stage.name} (or a later stage) to run again from there, or --reuse to "
+                "keep what is there"
+            )
+    redone = _from(redo, stages)
+    return [stage for stage in stages if stage in redone or not is_finished(workdir, stage.name)]
+
+
+def _from(name: str | None, stages: Sequence[Stage]) -> list[Stage]:
+    return list(itertools.dropwhile(lambda stage: stage.name != name, stages))
+
+
+def prepare(workdir: Path, stages: Sequence[Stage], code: str, redo: str | None) -> None:
+    """Clears `redo` and the stages that follow it, and accepts the others as this code's."""
+    for name in (RESULTS, REPORT) if redo else ():
+        (workdir / name).unlink(missing_ok=True)
+    # Last first, so that an interruption leaves no stage that outlived its inputs.
+    for stage in reversed(_from(redo, stages)):
+        clear(workdir, stage)
+    files.remove_drafts(workdir)
+    for stage in stages:
+        if (record := read_record(workdir, stage.name)).get("accepted_by", code) != code:
+            write_json(workdir / stage.name / RECORD, record | {"accepted_by": code})
+        files.remove_drafts(workdir / stage.name)
+        _tidy(workdir, stage.name)
+
+
+def made_by(workdir: Path, stage: Stage) -> list[Path]:
+    """All that a stage may have made, but its record. Anything else in its folder is the user's."""
+    inside = (BEST, LATEST, SHARDS, LOGS, TREE, CHECKSUMS, COUNTS)
+    return [*(workdir / stage.name / n for n in inside), *(workdir / n for n in stage.outputs)]
+
+
+def clear(workdir: Path, stage: Stage) -> None:
+    """The record goes first, so that half a stage never counts as finished."""
+    for path in (workdir / stage.name / RECORD, *made_by(workdir, stage)):
+        files.remove(path)
 
 
 def _tidy(workdir: Path, stage: str) -> None:
@@ -174,7 +224,7 @@ def run(workdir: Path, stage: Stage, code: str) -> None:
         if record := read_record(workdir, stage.name):
             logger.info("%s: continuing", stage.name)
             return record
-        files.remove(folder)
+        clear(workdir, stage)
         folder.mkdir(exist_ok=True)
         write_json(folder / RECORD, record := {"code": code, "accepted_by": code, "seconds": 0})
         return record

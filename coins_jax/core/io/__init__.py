@@ -1,0 +1,1 @@
+"""Files, and the layouts in which people save text and tables."""

@@ -1,0 +1,1 @@
+"""Layers, attention, adapters and pretrained weights, for both systems' networks."""

@@ -1,0 +1,1 @@
+"""Devices and hosts, and how parameters and work are spread over them."""

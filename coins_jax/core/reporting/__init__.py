@@ -1,0 +1,1 @@
+"""Intervals, charts and a run's HTML page."""

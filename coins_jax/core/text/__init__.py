@@ -1,0 +1,1 @@
+"""Sentences, words, tokenizers, and when two texts count as the same."""

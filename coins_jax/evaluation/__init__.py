@@ -1,0 +1,1 @@
+"""Scores of texts, models and rules, and human studies."""

@@ -1,0 +1,117 @@
+"""The annotator: a backbone that learns GLUCOSE's rules for whole stories (COINS, §4)."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from etils.epath import Path
+
+from coins_jax.core.errors import UserError
+from coins_jax.core.nn.parameters import Params
+from coins_jax.core.training.checkpoints import Checkpoint
+from coins_jax.core.training.trainer import Trainer
+from coins_jax.core.workflow import stages
+from coins_jax.core.workflow.stages import Stage
+from coins_jax.data.records import Story
+from coins_jax.data.silver import RuleSets
+from coins_jax.data.splits import Corpus
+from coins_jax.decoding import rules
+from coins_jax.decoding.completion import batch_size
+from coins_jax.decoding.rules import RuleWriter
+from coins_jax.inputs.sequences import Sequencer
+from coins_jax.methods import costs
+from coins_jax.methods.backbones import Backbones
+from coins_jax.models.backbone import Backbone
+from coins_jax.settings import LAST_STAGE, Settings
+
+logger = logging.getLogger(__name__)
+
+ANNOTATOR, SILVER = "annotator", "silver"
+# The settings that silver rules do not depend on.
+IGNORED = (*LAST_STAGE, "method", "knowledge")
+
+
+@dataclasses.dataclass(frozen=True)
+class Annotator:
+    settings: Settings
+    sequencer: Sequencer
+    backbones: Backbones
+
+    @property
+    def is_trained(self) -> bool:
+        return stages.is_finished(self.backbones.store.workdir, ANNOTATOR)
+
+    def trained(self) -> Params:
+        return self.backbones.trained(ANNOTATOR, ANNOTATOR)
+
+    def stage(
+        self,
+        corpus: Corpus,
+        pretrained: Callable[[], Params],
+        ready: Callable[[], Params] | None,
+        other_remedy: str = "",
+    ) -> Stage:
+        """Trains from `pretrained`, or copies a `ready` annotator so that the run stands alone."""
+
+        def copy(params: Callable[[], Params], folder: Path) -> dict[str, Any]:
+            Checkpoint(folder).save({ANNOTATOR: params()})
+            return {"from": "init_from"}
+
+        def train(folder: Path) -> dict[str, Any]:
+            sets = [texts for each in corpus.annotations for texts in (each.effect, each.cause)]
+            cut = count_cut(self.sequencer, sets)
+            return self._trainer(corpus).train(lambda: {ANNOTATOR: pretrained()}, folder) | cut
+
+        if ready:
+            verify = functools.partial(self.backbones.store.checkpoint, ANNOTATOR)
+            return Stage(ANNOTATOR, functools.partial(copy, ready), ignores=IGNORED, verify=verify)
+        if not corpus.annotator_train:
+            raise UserError(
+                "data.glucose is not set; name GLUCOSE's files with --config.data.glucose=PATH"
+                + other_remedy
+            )
+        return Stage(
+            ANNOTATOR,
+            train,
+            costs.annotator(self.settings, corpus.annotator_train),
+            dry_trainer=lambda: self._trainer(corpus),
+            ignores=(*IGNORED, "silver_beam", "limits.beam", "limits.rule_beam"),
+        )
+
+    def _trainer(self, corpus: Corpus) -> Trainer:
+        train, dev = (
+            list(map(self.sequencer.annotator_examples, split))
+            for split in (corpus.annotator_train, corpus.annotator_dev)
+        )
+        settings = self.settings
+        return self.backbones.trainer(train, dev, settings.annotator, settings.upstream_seed)
+
+    def writer(self, beside: Backbone | None = None) -> RuleWriter:
+        model, settings = self.backbones.decoder(ANNOTATOR, ANNOTATOR, beside), self.settings
+        stories = batch_size(settings.decode_batch_size)
+        return RuleWriter(self.sequencer, model, settings.annotator_beam, stories)
+
+    def annotate(
+        self, stories: Sequence[Story], folder: Path, beside: Backbone | None = None
+    ) -> dict[str, RuleSets]:
+        """Silver rules by story key: what the annotator writes when it sees each story whole."""
+        keys, prompts = [], []
+        for story in stories:
+            whole = self.sequencer.view(story, missing=())
+            for request in rules.needed(self.sequencer, story):
+                keys.append((story.key, request))
+                prompts.append(self.sequencer.rule_prompt(whole, *request))
+        written = self.writer(beside).write(prompts, folder, SILVER)
+        known: dict[str, RuleSets] = {}
+        for (key, request), texts in zip(keys, written, strict=True):
+            known.setdefault(key, {})[request] = texts
+        return known
+
+
+def count_cut(sequencer: Sequencer, sets: Sequence[Sequence[str]]) -> dict[str, int]:
+    limit = sequencer.limits.rules
+    if cut := sum(len(sequencer.vocabulary.join_rules(texts)) > limit for texts in sets):
+        logger.info("%d rule set(s) are longer than limits.rules=%d and are cut", cut, limit)
+    return {"rule_sets_cut": cut}

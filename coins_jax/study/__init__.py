@@ -1,1 +1,0 @@
-"""Human evaluation: what raters are asked, their sheets, and what their answers come to."""

@@ -1,0 +1,1 @@
+"""What each training stage learns, as a task for the trainer."""
