@@ -14,14 +14,13 @@ Runner = Callable[[int], Any]
 # A short round, on inputs of its own, in which to compile and to try the peer's settings.
 TRIAL = 0
 # Training steps in a round.
-STEPS = 20 if DEVICE == "cuda" else 1
+STEPS = 10 if DEVICE == "cuda" else 1
 
 
 class Contest(NamedTuple):
     unit: str
     # Units of work in a round.
     work: float
-    target: float
     ours: Runner
     # The peer under each setting worth trying, made on request; the fastest competes.
     peers: Callable[[], Mapping[str, Runner]]
@@ -80,9 +79,9 @@ def measure(contest: Contest, rounds: int, limit: Callable[[], float]) -> dict[s
         "ours": contest.work / ours,
         "peer": contest.work / peer,
         "ratio": peer / ours,
-        "target": contest.target,
         "unit": contest.unit,
         "ratio_by_round": [theirs[0] / mine[0] for mine, theirs in turns],
+        "flops_a_second": flops and flops / ours,
         "share_of_limit": flops and flops / ours / limit(),
         "first_call_seconds": first[0],
         "peak_gigabytes": memory / 1e9,

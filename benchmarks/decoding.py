@@ -62,7 +62,7 @@ def beam(inputs: Inputs) -> Contest:
         return {name: functools.partial(peer, each) for name, each in found.items()}
 
     ours = functools.partial(search, limit=NEW_TOKENS - 1)
-    return Contest("prompts/s", PROMPTS, 3, ours, settings, compare, flops)
+    return Contest("prompts/s", PROMPTS, ours, settings, compare, flops)
 
 
 def _peer_loop(
@@ -99,7 +99,8 @@ def _peer_loop(
     return list(map(sequencer.vocabulary.decode_rules, steps[0]))
 
 
-def _recursion(inputs: Inputs, count: int, target: float) -> Contest:
+def recursion(inputs: Inputs, count: int = 0) -> Contest:
+    count = count or STORIES
     if inputs.data:
         method = methods.load(inputs.trained)
         params = method.params
@@ -107,16 +108,18 @@ def _recursion(inputs: Inputs, count: int, target: float) -> Contest:
         (method, random), params = inputs.gpt2(), lambda name: random
         method.models = (method.backbones.config.for_decoding(random),) * 2
 
+    is_long = count > 1 and DEVICE == "cpu"
     written: dict[int, list[Completion]] = {}
 
     def stories(number: int) -> list[Story]:
         return inputs.stories[number * count :][:count]
 
     def ours(number: int) -> list[list[str]]:
-        if number == TRIAL and count > 1:
+        rows = method.batch_size(stories(number))
+        if number == TRIAL and is_long:
             # One story in a batch of the real shape compiles the real program.
-            return method.complete(stories(number)[:1], min(method.batch_size, count))
-        options = {"size": method.size, "batch_size": method.batch_size, "bar": tqdm(disable=True)}
+            return method.complete(stories(number)[:1], min(rows, count))
+        options = {"size": method.size, "batch_size": rows, "bar": tqdm(disable=True)}
         written[number] = map_in_batches(method.complete, stories(number), **options)
         return [found["steps"][0][kind] for found in written[number] for kind in RELATIONS]
 
@@ -144,7 +147,7 @@ def _recursion(inputs: Inputs, count: int, target: float) -> Contest:
         )
 
         def runner(name: str, number: int) -> list[list[str]]:
-            if number == TRIAL and count > 1:
+            if number == TRIAL and is_long:
                 # Rules take nearly all the time, and their first steps tell the settings apart.
                 views = [
                     method.sequencer.view(story, story.missing) for story in stories(number)[:32]
@@ -161,13 +164,9 @@ def _recursion(inputs: Inputs, count: int, target: float) -> Contest:
         # The peer has no penalty for repeats, so the two part at the first sentence.
         return f"{sum(map(list.__eq__, mine, theirs))} of {len(mine)} first rule sets are the same"
 
-    most = 1 if count > 1 and DEVICE == "cpu" else 15
-    return Contest("stories/s", count, target, ours, settings, compare, flops, most_rounds=most)
-
-
-def recursion(inputs: Inputs) -> Contest:
-    return _recursion(inputs, STORIES, 5 if DEVICE == "cuda" else 3)
+    most = 1 if is_long else 15
+    return Contest("stories/s", count, ours, settings, compare, flops, most_rounds=most)
 
 
 def recursion_one(inputs: Inputs) -> Contest:
-    return _recursion(inputs, 1, 1.5)
+    return recursion(inputs, 1)

@@ -14,9 +14,9 @@ import torch
 import transformers
 from contest import STEPS, TRIAL, Contest, Runner, in_rounds, steps_of
 from etils import epath
-from inputs import DEVICE, Inputs, at_least, defaults, seeded_params
+from inputs import DEVICE, Inputs, at_least, seeded_params
 
-from coins_jax.core import configs
+from coins_jax.core import config_files, configs
 from coins_jax.core.nn.work import Work
 from coins_jax.core.parallel.microbatches import Hardware
 from coins_jax.core.training.batching import batch_indices, windows
@@ -42,7 +42,7 @@ QUESTIONS = 500
 
 def _stages(inputs: Inputs) -> tuple[ModelStages, Corpus]:
     """BERT's run on COPA and e-CARE. Its event vectors are zero, which takes no less work."""
-    values = defaults("erec:bert") | {
+    values = config_files.read_config("erec:bert") | {
         "data.train": inputs.path("copa/copa-dev.xml", SAMPLE / "copa_train.csv"),
         "data.pairs": inputs.path("ecare/train.jsonl", SAMPLE / "pairs.csv"),
         "data.max_pairs": 2000,
@@ -170,7 +170,7 @@ def train_erec(inputs: Inputs) -> Contest:
 
     work = STEPS * (settings.pretraining.batch_size + settings.copa.batch_size)
     return Contest(
-        "examples/s", work, 2, in_rounds(ours), settings_of_peer, compare, flops, trains=True
+        "examples/s", work, in_rounds(ours), settings_of_peer, compare, flops, trains=True
     )
 
 
@@ -226,4 +226,4 @@ def predict_erec(inputs: Inputs) -> Contest:
             _plain_bert(setup)
         )
 
-    return Contest("questions/s", QUESTIONS, 2, ours, settings, compare, flops)
+    return Contest("questions/s", QUESTIONS, ours, settings, compare, flops)

@@ -97,9 +97,7 @@ def deepwalk(inputs: Inputs) -> Contest:
     def compare(mine: np.ndarray, theirs: np.ndarray) -> str:
         return f"micro-F1 {micro_f1(mine, groups):.1f} against {micro_f1(theirs, groups):.1f}"
 
-    return Contest(
-        "graphs/s", 1, 2, lambda seed: embed(graph, OURS, seed).vectors, settings, compare
-    )
+    return Contest("graphs/s", 1, lambda seed: embed(graph, OURS, seed).vectors, settings, compare)
 
 
 def write_edges(path: Path, count: int, seed: int) -> None:
@@ -138,4 +136,4 @@ def read_graph(inputs: Inputs) -> Contest:
         return f"{same.sum():,} of {EDGES:,} edges are the same"
 
     engines = {f"pandas, engine {name}": functools.partial(peer, name) for name in ("pyarrow", "c")}
-    return Contest("million edges/s", EDGES / 1e6, 2, ours, lambda: engines, compare)
+    return Contest("million edges/s", EDGES / 1e6, ours, lambda: engines, compare)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import os
+import types
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,21 +15,38 @@ from etils import epath
 from jaxtyping import PyTree
 
 from coins_jax import methods
-from coins_jax.core import config_files, configs
+from coins_jax.core.configs import Adapters
+from coins_jax.core.parallel.mesh import MeshShape
 from coins_jax.data.records import Story
 from coins_jax.data.splits import SAMPLE
 from coins_jax.data.stories import read_stories, with_task_gap
 from coins_jax.gpt2 import GPT2Config
 from coins_jax.inputs.vocabulary import Vocabulary
+from coins_jax.layouts import Limits
 from coins_jax.methods.base import Method
 from coins_jax.models import pretrained
-from coins_jax.settings import Settings
+from coins_jax.settings import StoryTraining
 
 DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
 
 
-def defaults(system: str) -> dict[str, Any]:
-    return config_files.read_config(system)
+# What the benchmarks read of configs/coins.py, which cannot be loaded without ml_collections.
+SETTINGS = {
+    "method": "coins",
+    "model": "openai-community/gpt2",
+    "dtype": "auto",
+    "limits": Limits(sentence=32, rules=48, beam=5, rule_beam=1, repeat_penalty=2.0),
+    "training": StoryTraining(1, 4, 1e-4, weight_decay=0.0, clip_norm=1.0),
+    "dropout": 0.1,
+    "adapters": Adapters(),
+    "added_token_boost": 10.0,
+    "sentence_input": "full",
+    "mesh": MeshShape(),
+    "remat": False,
+    "rows_per_device": 0,
+    "decode_batch_size": 0,
+    "checkpoint_minutes": 10.0,
+}
 
 
 def seeded_params(shapes: PyTree) -> PyTree:
@@ -50,9 +68,11 @@ def at_least(count: int, items: Iterable[Any]) -> list[Any]:
 class Inputs:
     scratch: Path
     # A trained COINS model.
-    trained: epath.Path
-    # Changes to COINS's default settings, by dotted key.
+    trained: epath.Path | None = None
+    # Changes to `SETTINGS`.
     changes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # The stand-in for GPT-2.
+    shape: GPT2Config = GPT2Config(50_264)  # noqa: RUF009
 
     @property
     def data(self) -> Path | None:
@@ -64,16 +84,16 @@ class Inputs:
     @functools.cached_property
     def stories(self) -> list[Story]:
         found = read_stories(self.path("nsc/test_MASK_baseline.txt", SAMPLE / "train.csv"))
-        return at_least(1024, (with_task_gap(story, "nsc") for story in found))
+        return at_least(4096, (with_task_gap(story, "nsc") for story in found))
 
     def gpt2(self) -> tuple[Method, PyTree]:
         """COINS with the default settings, and the parameters that it would start from."""
-        settings = configs.build(Settings, {**defaults("coins"), **self.changes})
+        settings = types.SimpleNamespace(**{**SETTINGS, **self.changes})
         create = functools.partial(methods.create, epath.Path(self.scratch), settings)
         if self.data:
             found = pretrained.find(settings.model)
             return create(found.config, found.vocabulary), found.params()
         texts = [*(text for story in self.stories for text in story.sentences)]
         vocabulary = Vocabulary.learn([*texts, (SAMPLE / "rules.csv").read_text()], 50_000)
-        method = create(GPT2Config(50_264), vocabulary)
+        method = create(self.shape, vocabulary)
         return method, seeded_params(method.shapes())

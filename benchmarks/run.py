@@ -30,7 +30,6 @@ COLUMNS = {
     "Ours": "{ours:.3g} {unit}",
     "Peer": "{peer:.3g}",
     "Ratio": "{ratio:.2f}",
-    "Target": "{target}",
     "Of the limit": "{share}",
     "First call": "{first_call_seconds:.0f} s",
     "Memory": "{peak_gigabytes:.1f} GB",
@@ -47,9 +46,8 @@ def measure_here(args: argparse.Namespace) -> dict[str, Any]:
     import contest
     from inputs import Inputs
 
-    changes = {"training.batch_size": args.batch_size} if args.batch_size else {}
     with tempfile.TemporaryDirectory() as scratch:
-        inputs = Inputs(Path(scratch), args.model, changes)
+        inputs = Inputs(Path(scratch), args.model)
         found = getattr(importlib.import_module(ROWS[args.only]), args.only)(inputs)
         dtype = precision.resolve_dtype("auto")
         row = contest.measure(found, args.rounds, lambda: precision.matmul_speed(dtype))
@@ -70,7 +68,6 @@ def main() -> None:
     parser.add_argument(
         "--model", type=parsing.path, default="runs/coins", help="trained COINS, for the recursion"
     )
-    parser.add_argument("--batch_size", type=int, help="stories in a step of train_coins")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     rows = [measure_here(args)] if args.only else list(map(measure_apart, ROWS))

@@ -19,10 +19,11 @@ from coins_jax.layouts import Tokens
 
 # (prompts, beam, most tokens, end token, banned tokens) -> the best output, without the end token.
 Search = Callable[[Sequence[Tokens], int, int, int, Sequence[int]], list[Tokens]]
+WITH_GENERATE = DEVICE == "cuda"
 
 
 def settings(model: transformers.GPT2LMHeadModel, scratch: Path) -> dict[str, Search]:
-    return _pytorch(model.eval()) if DEVICE == "cuda" else _ctranslate2(model, scratch)
+    return _pytorch(model.eval()) if WITH_GENERATE else _ctranslate2(model, scratch)
 
 
 def _ctranslate2(model: transformers.GPT2LMHeadModel, scratch: Path) -> dict[str, Search]:
@@ -84,5 +85,5 @@ def _pytorch(exact: transformers.GPT2LMHeadModel) -> dict[str, Search]:
     models = {dtype: copy.deepcopy(exact).to(dtype) for dtype in peers.dtypes()}
     return {
         f"PyTorch, {dtype}, batches of {size}": functools.partial(search, model, size)
-        for (dtype, model), size in itertools.product(models.items(), (32, 128))
+        for (dtype, model), size in itertools.product(models.items(), (128, 512))
     }

@@ -1,5 +1,6 @@
 """A step of COINS's joint training, beside the same step in Hugging Face PyTorch."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,18 +17,24 @@ from coins_jax.core.training.batching import batch_indices, windows
 from coins_jax.data.glucose import read_annotations
 from coins_jax.data.splits import SAMPLE
 from coins_jax.layouts import PAD
+from coins_jax.methods.base import Method
 from coins_jax.packing import Example, Pair
+from coins_jax.training import Item
 
 
-def train_coins(inputs: Inputs) -> Contest:
-    method, params = inputs.gpt2()
-    training, names = method.settings.training, ("rule", "sentence")
-    # GLUCOSE's rule sets stand in for silver rules, which have their form.
+def joint_items(inputs: Inputs, method: Method) -> list[Item]:
+    """GLUCOSE's rule sets stand in for silver rules, which have their form."""
     found = read_annotations(inputs.path("glucose/gpt2_dev", SAMPLE / "rules.csv"), "general")
     sets = iter(at_least(512, ((a.effect, a.cause) for a in found if a.effect and a.cause)))
-    items = [
-        method.sequencer.joint_examples(s, [next(sets), next(sets)]) for s in inputs.stories[:256]
-    ]
+    stories = inputs.stories[:256]
+    return [method.sequencer.joint_examples(story, [next(sets), next(sets)]) for story in stories]
+
+
+def train_coins(inputs: Inputs, batch_size: int = 0) -> Contest:
+    method, params = inputs.gpt2()
+    training, names = method.settings.training, ("rule", "sentence")
+    training = dataclasses.replace(training, batch_size=batch_size or training.batch_size)
+    items = joint_items(inputs, method)
     trainer = method.backbones.trainer(items, items[:1], training, 0)
     state = trainer.start(dict.fromkeys(names, params))
 
@@ -64,7 +71,7 @@ def train_coins(inputs: Inputs) -> Contest:
                 optimizers[name].zero_grad()
             return [total]
 
-        sizes = (2 * training.batch_size, 4 * training.batch_size) if DEVICE == "cuda" else (2, 4)
+        sizes = [training.batch_size * n for n in (1, 2, 4)] if DEVICE == "cuda" else (2, 4)
         return {
             f"{dtype}, {size} sequences a pass": in_rounds(functools.partial(peer, dtype, size))
             for dtype, size in itertools.product(peers.dtypes(), sizes)
@@ -76,7 +83,6 @@ def train_coins(inputs: Inputs) -> Contest:
     return Contest(
         "stories/s",
         STEPS * training.batch_size,
-        2,
         in_rounds(ours),
         settings,
         compare,

@@ -102,7 +102,7 @@ class Model:
         self, prompts: Iterable[Story], search: Search, memory: bool, bar: tqdm
     ) -> Iterator[Completion]:
         """In the order of `prompts`, holding only a window of them."""
-        work, size = self.method.complete, self.method.batch_size
+        work, size = self.method.complete, self.method.batch_size()
         if search != Search():
             if memory:
                 raise UserError("memory is that of the plain search; drop n_best and temperature")
@@ -110,7 +110,8 @@ class Model:
         elif memory:
             work = functools.partial(self._coins("memory").complete, memory=True)
         for window in windows(prompts, size if memory else WINDOW * size):
-            yield from map_in_batches(work, window, size=self.method.size, batch_size=size, bar=bar)
+            rows = self.method.batch_size(window)
+            yield from map_in_batches(work, window, size=self.method.size, batch_size=rows, bar=bar)
 
     def requests(self, story: Story, sentences: Collection[int] | None) -> list[Request]:
         """The rule sets about `sentences`, about all if there are none, or for None training's."""
@@ -137,7 +138,7 @@ class Model:
     ) -> Iterator[dict[str, Any]]:
         """The annotator writes for whole stories, and the rule model for those with gaps."""
         has_annotator = "summary" in self._annotator_record
-        for window in windows(requests, WINDOW * self.method.batch_size // 8):
+        for window in windows(requests, WINDOW * self.method.batch_size() // 8):
             is_silver = [has_annotator and not story.unknown for story, _ in window]
             sets = {
                 kind: self._write(
@@ -157,5 +158,5 @@ class Model:
             view = sequencer.view(story, story.unknown)
             prompts += [sequencer.rule_prompt(view, *request) for request in wanted]
         writer = self._annotator if is_silver else self._coins("rules").rule_writer
-        rows = 2 * writer.stories
+        rows = writer.batch_size(prompts)
         return iter(map_in_batches(writer.write_batch, prompts, size=len, batch_size=rows, bar=bar))

@@ -54,8 +54,10 @@ class GPT2Config(BackboneConfig):
     @classmethod
     def from_hub(cls, published: Mapping[str, Any]) -> Self:
         require_standard(published, STANDARD)
-        published = {**published, "n_inner": published.get("n_inner") or 4 * published["n_embd"]}
-        return cls(**{ours: published[theirs] for ours, theirs in SHAPE.items()})
+        # For a key that is left out, transformers too takes GPT-2 small's value.
+        given = {"vocab_size": 50257, "inner_width": 4 * published.get("n_embd", cls.width)}
+        given |= {ours: published[key] for ours, key in SHAPE.items() if published.get(key)}
+        return cls(**given)
 
     def to_hub(self) -> dict[str, Any]:
         return {

@@ -62,15 +62,15 @@ def size(example: Example) -> Shape:
     return Shape(inputs - saved, sum(len(pair.target) for pair in example))
 
 
-def best_shape(batches: Sequence[Sequence[Shape]], largest: Shape) -> Shape:
-    """The shape, `largest` or more, that runs these sample batches in the least time."""
+def best_shape(batches: Sequence[Sequence[Shape]], largest: Shape, devices: int = 1) -> Shape:
+    """The shape, `largest` or more, that runs these sample batches fastest on so many devices."""
     tokens, targets = np.sum([size for batch in batches for size in batch], axis=0)
 
     def cost(shape: Shape) -> float:
         # In tokens of GPT-2 small: attention grows with the row, logits cost 0.45 of a token,
         # and each microbatch adds its gradients to the total.
         row = shape.tokens * (1 + shape.tokens / 1800) + 0.45 * shape.targets + 40
-        return row * sum(len(assign(batch, shape)) for batch in batches)
+        return row * sum(round_up(len(assign(batch, shape)), devices) for batch in batches)
 
     narrowest = round_up(largest.tokens, 32)
     candidates = (

@@ -51,7 +51,13 @@ class Analyses:
 
 
 @dataclasses.dataclass(frozen=True)
-class Knowledge(Training):
+class StoryTraining(Training):
+    # Steps between dev checks; 0 is an epoch.
+    dev_every: Count = dataclasses.field(default=0, kw_only=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Knowledge(StoryTraining):
     epochs: Positive = 1
     batch_size: Positive = 10
     learning_rate: Amount = 1e-4
@@ -89,8 +95,8 @@ class Settings(Machine):
     data: Data
     limits: Limits
     silver_beam: Annotated[int, Range(0, 101)]
-    annotator: Training
-    training: Training
+    annotator: StoryTraining
+    training: StoryTraining
     dropout: Share
     adapters: Adapters
     added_token_boost: Amount

@@ -16,10 +16,10 @@ from coins_jax.core.nn.work import Work
 from coins_jax.core.parallel.microbatches import Hardware, map_rows
 from coins_jax.core.training import optimizers, trainer
 from coins_jax.core.training.batching import Epochs
-from coins_jax.core.training.optimizers import Training
 from coins_jax.core.training.packing import largest
 from coins_jax.models.backbone import BackboneConfig
 from coins_jax.packing import Example, Rows, Shape
+from coins_jax.settings import StoryTraining
 
 # What one story or annotation gives each model to learn.
 Item = Mapping[str, Sequence[Example]]
@@ -54,7 +54,7 @@ class Boosts(NamedTuple):
     adapters: Adapters = Adapters()
 
 
-def boosted_adam(training: Training, config: BackboneConfig, boosts: Boosts) -> Optimizer:
+def boosted_adam(training: StoryTraining, config: BackboneConfig, boosts: Boosts) -> Optimizer:
     boost = optax.stateless(
         lambda updates, _: config.boost_added_tokens(updates, boosts.added_tokens)
     )
@@ -66,7 +66,7 @@ def boosted_adam(training: Training, config: BackboneConfig, boosts: Boosts) -> 
 def story_task(
     loss: trainer.Loss,
     optimizer: Optimizer,
-    training: Training,
+    training: StoryTraining,
     *,
     count: int,
     rows: Callable[[Int[np.ndarray, " batch"]], Mapping[str, PyTree]],
@@ -77,7 +77,7 @@ def story_task(
     rows_an_item: int = 1,
     cpu_rows: int = 1,
 ) -> trainer.Task:
-    """Epochs over `count` items, with a dev loss after each. `rows` packs a choice of them."""
+    """Epochs over `count` items, with regular dev losses. `rows` packs a choice of them."""
     epochs = Epochs(count, training.batch_size, training.epochs)
     row_loss = kernels.jit(lambda params, rows: loss(params, rows, None), dtype)
 
@@ -95,7 +95,7 @@ def story_task(
         max_rows=training.batch_size * rows_an_item,
         steps_per_epoch=epochs.steps_per_epoch,
         dev=dev_losses,
-        dev_every=epochs.steps_per_epoch,
+        dev_every=training.dev_every or epochs.steps_per_epoch,
         seed=seed,
         work=work,
         dtype=dtype,
@@ -107,7 +107,7 @@ def language_task(
     train: Sequence[Item],
     dev: Sequence[Item],
     config: BackboneConfig,
-    training: Training,
+    training: StoryTraining,
     boosts: Boosts,
     *,
     seed: int,
@@ -119,10 +119,12 @@ def language_task(
         return [example for index in chosen for example in train[index][name]]
 
     def shape(name: str) -> Shape:
-        sample = epochs.sample(math.ceil(min(256, epochs.epochs * len(train)) / epochs.batch_size))
+        items = min(max(256, 16 * epochs.batch_size), epochs.epochs * len(train))
+        sample = epochs.sample(math.ceil(items / epochs.batch_size))
         batches = [list(map(packing.size, examples(each, name))) for each in sample]
         sizes = [packing.size(example) for item in train for example in item[name]]
-        return packing.best_shape(batches, largest(sizes))
+        # By the batch and not by the mesh, since the shape decides the dropout masks.
+        return packing.best_shape(batches, largest(sizes), 16 if epochs.batch_size >= 64 else 1)
 
     epochs = Epochs(len(train), training.batch_size, training.epochs)
     shapes = {name: shape(name) for name in train[0]}

@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 from ml_collections import ConfigDict
 
-from coins_jax.core.config_files import as_defaults
+from coins_jax.core.config_files import apply_presets, as_defaults, scale_batch
 from coins_jax.core.configs import Adapters
 from coins_jax.settings import Analyses, Grf, Knowledge, Recurrent
 
@@ -41,7 +41,7 @@ def get_config(preset: str = "") -> ConfigDict:
     config.limits = {"sentence": 32, "rules": 48, "beam": 5, "rule_beam": 1, "repeat_penalty": 2.0}
     config.silver_beam = 0  # 0 is the beam of other rules.
 
-    optimizer = {"weight_decay": 0.0, "clip_norm": 1.0}
+    optimizer = {"weight_decay": 0.0, "clip_norm": 1.0, "warmup": 0.0, "dev_every": 0}
     config.annotator = {"epochs": 4, "batch_size": 4, "learning_rate": 2e-4, **optimizer}
     config.training = {"epochs": 1, "batch_size": 4, "learning_rate": 1e-4, **optimizer}
     config.dropout = 0.1
@@ -69,7 +69,7 @@ def get_config(preset: str = "") -> ConfigDict:
     config.decode_batch_size = 0
     config.checkpoint_minutes = 10.0
 
-    PRESETS[preset](config)
+    apply_presets(config, PRESETS, preset)
     return as_defaults(config)
 
 
@@ -87,6 +87,12 @@ def _paper(config: ConfigDict) -> None:
     config.for_method.grf = {"training": {"batch_size": 16}}
 
 
+def _large_batch(config: ConfigDict) -> None:
+    for stage in (config.annotator, config.training):
+        scale_batch(stage, 16)
+        stage.update(warmup=0.06, dev_every=200)
+
+
 def _tiny(config: ConfigDict) -> None:
     config.model = "random"
     config.limits.update(sentence=16, rules=32, beam=2)
@@ -98,4 +104,4 @@ def _tiny(config: ConfigDict) -> None:
     config.for_method.ie_ga.training.update(epochs=2, batch_size=8)
 
 
-PRESETS = {"": lambda config: None, "smollm2": _smollm2, "paper": _paper, "tiny": _tiny}
+PRESETS = {"smollm2": _smollm2, "paper": _paper, "tiny": _tiny, "large_batch": _large_batch}

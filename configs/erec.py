@@ -4,7 +4,7 @@ import dataclasses
 
 from ml_collections import ConfigDict
 
-from coins_jax.core.config_files import as_defaults
+from coins_jax.core.config_files import apply_presets, as_defaults, scale_batch
 from coins_jax.core.configs import Adapters
 from erec_jax.graph.settings import Embedding
 from erec_jax.settings import Intermediate
@@ -57,7 +57,7 @@ def get_config(preset: str = "") -> ConfigDict:
 
     # Fine-tuning takes the section that `task` names.
     shared |= {"batch_size": 20, "learning_rate": 2e-5, "length": 0}
-    shared |= {"loss": "cross_entropy", "margin": 0.37}
+    shared |= {"loss": "cross_entropy", "margin": 0.37, "dev_every": 0}
     config.copa = shared | {"epochs": 3, "held_out": 0.2, "average": 0.25}
     config.sct = shared | {"epochs": 2, "held_out": 0.1, "average": 0.0}
 
@@ -79,7 +79,7 @@ def get_config(preset: str = "") -> ConfigDict:
     config.rows_per_device = 0
     config.checkpoint_minutes = 10.0
 
-    PRESETS[preset](config)
+    apply_presets(config, PRESETS, preset)
     return as_defaults(config)
 
 
@@ -98,6 +98,13 @@ def _paper(config: ConfigDict) -> None:
     config.copa.length, config.sct.length = 40, 128
 
 
+def _large_batch(config: ConfigDict) -> None:
+    # COPA and Story Cloze have too few questions for larger batches.
+    for stage in (config.pretraining, config.intermediate):
+        scale_batch(stage, 4)
+    config.pretraining.probe_every = config.intermediate.dev_every = 50
+
+
 def _tiny(config: ConfigDict) -> None:
     _bert(config)
     config.model = "random"
@@ -107,4 +114,4 @@ def _tiny(config: ConfigDict) -> None:
         stage.learning_rate = 1e-3
 
 
-PRESETS = {"": lambda config: None, "bert": _bert, "paper": _paper, "tiny": _tiny}
+PRESETS = {"bert": _bert, "paper": _paper, "tiny": _tiny, "large_batch": _large_batch}

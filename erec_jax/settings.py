@@ -45,7 +45,6 @@ class Data:
 @dataclasses.dataclass(frozen=True)
 class EncoderTraining(Training):
     optimizer: Optimizer
-    warmup: Share
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +64,7 @@ class ChoiceTraining(EncoderTraining):
     margin: Amount
     # The share of the weights that it started from in those that it ends with.
     average: Share
+    dev_every: Count = dataclasses.field(default=0, kw_only=True)
 
 
 @dataclasses.dataclass(frozen=True)

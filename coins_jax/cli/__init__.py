@@ -132,7 +132,7 @@ def _dispatch(args: argparse.Namespace) -> dict[str, Any] | None:
         method = commands.open_model(args.model, args.dtype, args.batch_size).method
         export.write(method, args.format, args.output)
     elif args.command == "selfcheck":
-        shared.check(args, assembly.build, selfcheck.decoding)
+        shared.check(args, assembly.build, selfcheck.findings())
     else:
         shared.train(args, assembly.build, commands.show_results)
     return None

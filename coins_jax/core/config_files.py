@@ -4,7 +4,7 @@ import copy
 import importlib.resources
 import re
 import runpy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from etils.epath import Path
@@ -55,6 +55,20 @@ def as_defaults(config: ConfigDict) -> ConfigDict:
     return config
 
 
+def apply_presets(
+    config: ConfigDict, presets: Mapping[str, Callable[[ConfigDict], None]], names: str
+) -> None:
+    """`names` has commas between them. They apply in the order of `presets`, however given."""
+    for name in sorted({*names.split(",")} - {""}, key=list(presets).index):
+        presets[name](config)
+
+
+def scale_batch(stage: ConfigDict, factor: int) -> None:
+    """Adam's rate grows as the square root of the batch (Malladi et al., 2022)."""
+    stage.batch_size *= factor
+    stage.learning_rate *= factor**0.5
+
+
 def split_spec(spec: str) -> list[str]:
     """The file and the preset of `FILE[:PRESET]`."""
     return re.split(r":(?!//)", spec + ":")[:2]
@@ -64,15 +78,16 @@ def load(spec: str) -> ConfigDict:
     """The config of `FILE[:PRESET]`. FILE may also name a shipped config."""
     name, preset = split_spec(spec)
     shipped = Path(str(importlib.resources.files("coins_jax.configs") / "coins.py")).parent
-    path = next((p for p in (Path(name), shipped / f"{name}.py") if p.is_file()), None)
+    path = next((p for p in (files.named(name), shipped / f"{name}.py") if p.is_file()), None)
     if path is None or path.suffix != ".py":
         raise UserError(f"--config={spec}: no such Python file; name one, or a shipped config")
     module = runpy.run_path(str(files.local(path)))
     if "get_config" not in module:
         raise UserError(f"{path}: defines no get_config(); start from a copy of a shipped config")
-    if preset and preset not in module.get("PRESETS", [preset]):
-        presets = ", ".join(filter(None, module["PRESETS"]))
-        raise UserError(f"--config={spec}: unknown preset {preset!r}; use one of {presets}")
+    for name in preset.split(",") if preset and "PRESETS" in module else ():
+        if name not in module["PRESETS"]:
+            presets = ", ".join(filter(None, module["PRESETS"]))
+            raise UserError(f"--config={spec}: unknown preset {name!r}; use one of {presets}")
     return module["get_config"](*filter(None, [preset]))
 
 

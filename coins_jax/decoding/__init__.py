@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from coins_jax.core.training.batching import round_up
 from coins_jax.decoding.beam import Constraints, Decoder, Hypotheses, Repeats, Strategy, beam_search
-from coins_jax.decoding.cache import KEY_CHUNK, SEARCH_TILE, Cache, append, in_tiles, read_prompts
+from coins_jax.decoding.cache import SEARCH_TILE, Cache, append, capacity, read_prompts
 from coins_jax.decoding.sampling import Sampling
+from coins_jax.decoding.storage import in_tiles
 from coins_jax.layouts import PAD, Markers
 from coins_jax.models.backbone import Backbone
 
@@ -36,8 +36,9 @@ def generate(
     lengths = (prompts != PAD).sum(1)
     # The prompt's last token is the search's first step, which gives the first logits.
     cached = jnp.maximum(lengths - 1, 0)
-    capacity = round_up(prompts.shape[1] + beam * (limit + 1), KEY_CHUNK)
-    entries = jnp.arange(capacity)
+    # Every row's new entries follow the longest prompt.
+    offset = cached.max()
+    entries = jnp.arange(capacity(model.config, prompts.shape[1], beam, limit))
 
     def step(
         rows: Int[Array, " tile"],
@@ -47,7 +48,7 @@ def generate(
         cache: Cache,
     ) -> tuple[Float[Array, "tile beam vocab"], Array, Cache]:
         start = cached.at[rows].get(mode="clip")[:, None]
-        places = start + position * beam + jnp.arange(beam)
+        places = offset + position * beam + jnp.arange(beam)[None]
         real = (rows < len(prompts))[:, None, None]
         ancestors = ancestors & real | (entries == places[..., None])
         states, cache = append(model, cache, rows, tokens, start + position, places, ancestors)
@@ -62,7 +63,7 @@ def generate(
         first=prompts[jnp.arange(len(prompts)), cached],
         active=lengths > 0,
         state=entries < cached[:, None],
-        cache=read_prompts(model, prompts, cached, capacity),
+        cache=read_prompts(model, prompts, cached, len(entries)),
         tile=max(1, SEARCH_TILE // beam) if in_tiles() else None,
     )
     banned = jnp.isin(vocabulary, jnp.array(unwanted)) | (vocabulary >= model.config.vocab_size)

@@ -6,21 +6,16 @@ import jax
 import numpy as np
 
 from coins_jax import layouts
-from coins_jax.core.parallel.mesh import backend
 from coins_jax.core.training.batching import bucket
 from coins_jax.data.records import Story
+from coins_jax.decoding.workloads import Workload, within_memory
 from coins_jax.inputs.sequences import Sequencer, StepRules
-from coins_jax.layouts import PAD
+from coins_jax.layouts import PAD, Limits
 from coins_jax.models.backbone import Backbone
 from coins_jax.recursion import Drafts, Stepper, Steps, recurse
 
 # The smallest buckets hold nearly every five-sentence story. Spare room costs no arithmetic.
-SLOTS = 8
-
-
-def batch_size(per_device: int) -> int:
-    """The stories that this host decodes at once. 0 a device chooses."""
-    return (per_device or (16 if backend() == "cpu" else 64)) * jax.local_device_count()
+SLOTS, CONTEXT = 8, 160
 
 
 def slot_width(tokens: int) -> int:
@@ -53,9 +48,24 @@ def to_drafts(
         for step, sets in enumerate(steps):
             rules[row, step] = layouts.stack(list(map(sequencer.rule_set, sets)), (2, limits.rules))
             is_forced[row, step] = [texts is not None for texts in sets]
-    return Drafts(*jax.device_put((slots, missing, rules, is_forced))), bucket(context, 160)
+    return Drafts(*jax.device_put((slots, missing, rules, is_forced))), bucket(context, CONTEXT)
 
 
+def searches(limits: Limits, gaps: int, context: int, sentence: int) -> list[Workload]:
+    """The recursion's, for a story of these sizes. A rule set is taken to fill half its limit."""
+    given, width = context - gaps * limits.sentence, bucket(context, CONTEXT)
+    rule_width, sentence_width = width + slot_width(sentence) + 1, width + 2 * limits.rules + 3
+    return [
+        search
+        for known in range(given, context, limits.sentence)
+        for search in (
+            Workload(2, known + given // 3, rule_width, limits.for_rules, limits.rules),
+            Workload(1, known + limits.rules, sentence_width, limits.beam, limits.sentence),
+        )
+    ]
+
+
+@within_memory
 def run_recursion(
     rule_model: Backbone,
     sentence_model: Backbone,

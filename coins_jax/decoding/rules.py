@@ -12,8 +12,9 @@ from coins_jax.core.training.batching import bucket
 from coins_jax.core.workflow.stages import SHARDS
 from coins_jax.data.records import Story
 from coins_jax.data.silver import RuleSets
+from coins_jax.decoding.workloads import PROMPT, Batches, Workload, within_memory
 from coins_jax.inputs.sequences import Sequencer, StepRules, View
-from coins_jax.layouts import Tokens
+from coins_jax.layouts import Limits, Tokens
 from coins_jax.models.backbone import Backbone
 from coins_jax.recursion import write
 
@@ -41,22 +42,30 @@ def by_step(sequencer: Sequencer, story: Story, sets: RuleSets) -> list[StepRule
     ]
 
 
+def searches(beam: int, limits: Limits, prompt: int) -> list[Workload]:
+    return [Workload(1, prompt, bucket(prompt, PROMPT), beam, limits.rules)]
+
+
 class RuleWriter(NamedTuple):
     sequencer: Sequencer
     model: Backbone
     beam: int
-    # Decoded at once. Each counts for two rule sets.
-    stories: int
+    batches: Batches
 
+    def batch_size(self, prompts: Sequence[Tokens]) -> int:
+        longest = max(map(len, prompts), default=0)
+        return self.batches.per_host(searches(self.beam, self.sequencer.limits, longest), 2)
+
+    @within_memory
     def write_batch(self, prompts: Sequence[Tokens], rows: int) -> list[list[str]]:
-        padded = layouts.stack(prompts, (rows, bucket(max(map(len, prompts)), 128)))
+        padded = layouts.stack(prompts, (rows, bucket(max(map(len, prompts)), PROMPT)))
         vocabulary, limit = self.sequencer.vocabulary, self.sequencer.limits.rules
         found = write(self.model, padded, vocabulary.marks, limit=limit, beam=self.beam, rules=True)
         return [vocabulary.decode_rules(row) for row in np.asarray(found)[: len(prompts)]]
 
     def write(self, prompts: Sequence[Tokens], folder: Path, name: str) -> list[list[str]]:
         """On all hosts, going on from what the stage's `folder` holds under `name`."""
-        folder, rows = folder / SHARDS / name, 2 * self.stories
+        folder, rows = folder / SHARDS / name, self.batch_size(prompts)
         return shards.map_items(
             self.write_batch, prompts, folder, size=len, batch_size=rows, unit="set"
         )

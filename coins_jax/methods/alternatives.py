@@ -16,6 +16,7 @@ from coins_jax.core.training.batching import map_in_batches
 from coins_jax.data.records import Story
 from coins_jax.decoding.completion import to_drafts
 from coins_jax.decoding.sampling import Sampling
+from coins_jax.decoding.workloads import within_memory
 from coins_jax.layouts import PAD
 from coins_jax.methods.base import Completion, Step, to_completion
 from coins_jax.methods.coins import Coins
@@ -72,6 +73,7 @@ def _sampling(search: Search, drafts: Sequence[_Draft], rows: int) -> Sampling:
     return Sampling(keys, temperature, top_p)
 
 
+@within_memory
 def complete(method: Coins, search: Search, stories: Sequence[Story], _: int) -> list[Completion]:
     """Each story's best completion, with its `score` and its `alternatives`."""
     beam, end = method.settings.limits.beam, method.vocabulary.marks.end
@@ -107,7 +109,7 @@ def complete(method: Coins, search: Search, stories: Sequence[Story], _: int) ->
     }
     while live := [draft for drafts in kept.values() for draft in drafts if draft.story.missing]:
         # A wider beam takes more memory a row.
-        size = max(1, method.batch_size * beam // max(count, beam))
+        size = max(1, method.batch_size(stories) * beam // max(count, beam))
         extended = map_in_batches(
             extend,
             live,

@@ -10,6 +10,7 @@ from etils.epath import Path
 
 from coins_jax.core.errors import UserError
 from coins_jax.core.nn.parameters import Params
+from coins_jax.core.parallel.loads import Load
 from coins_jax.core.training.checkpoints import Checkpoint
 from coins_jax.core.training.trainer import Trainer
 from coins_jax.core.workflow import stages
@@ -18,9 +19,10 @@ from coins_jax.data.records import Story
 from coins_jax.data.silver import RuleSets
 from coins_jax.data.splits import Corpus
 from coins_jax.decoding import rules
-from coins_jax.decoding.completion import batch_size
 from coins_jax.decoding.rules import RuleWriter
+from coins_jax.decoding.workloads import Batches
 from coins_jax.inputs.sequences import Sequencer
+from coins_jax.layouts import Tokens
 from coins_jax.methods import costs
 from coins_jax.methods.backbones import Backbones
 from coins_jax.models.backbone import Backbone
@@ -88,21 +90,34 @@ class Annotator:
         settings = self.settings
         return self.backbones.trainer(train, dev, settings.annotator, settings.upstream_seed)
 
-    def writer(self, beside: Backbone | None = None) -> RuleWriter:
-        model, settings = self.backbones.decoder(ANNOTATOR, ANNOTATOR, beside), self.settings
-        stories = batch_size(settings.decode_batch_size)
-        return RuleWriter(self.sequencer, model, settings.annotator_beam, stories)
+    @property
+    def _batches(self) -> Batches:
+        return Batches(self.backbones.config, self.settings.decode_batch_size)
 
-    def annotate(
-        self, stories: Sequence[Story], folder: Path, beside: Backbone | None = None
-    ) -> dict[str, RuleSets]:
-        """Silver rules by story key: what the annotator writes when it sees each story whole."""
+    def writer(self, beside: Backbone | None = None) -> RuleWriter:
+        model = self.backbones.decoder(ANNOTATOR, ANNOTATOR, beside)
+        return RuleWriter(self.sequencer, model, self.settings.annotator_beam, self._batches)
+
+    def _prompts(self, stories: Sequence[Story]) -> tuple[list[tuple], list[Tokens]]:
         keys, prompts = [], []
         for story in stories:
             whole = self.sequencer.view(story, missing=())
             for request in rules.needed(self.sequencer, story):
                 keys.append((story.key, request))
                 prompts.append(self.sequencer.rule_prompt(whole, *request))
+        return keys, prompts
+
+    def load(self, stories: Sequence[Story]) -> Load:
+        """Of `annotate`."""
+        settings, devices = self.settings, self.backbones.store.hardware.mesh.size
+        searches = functools.partial(rules.searches, settings.annotator_beam, settings.limits)
+        return self._batches.load([*map(len, self._prompts(stories)[1])], searches, devices, 2)
+
+    def annotate(
+        self, stories: Sequence[Story], folder: Path, beside: Backbone | None = None
+    ) -> dict[str, RuleSets]:
+        """Silver rules by story key: what the annotator writes when it sees each story whole."""
+        keys, prompts = self._prompts(stories)
         written = self.writer(beside).write(prompts, folder, SILVER)
         known: dict[str, RuleSets] = {}
         for (key, request), texts in zip(keys, written, strict=True):

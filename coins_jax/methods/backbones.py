@@ -7,10 +7,10 @@ import jax
 
 from coins_jax.core.nn.parameters import Params
 from coins_jax.core.parallel.mesh import mesh_of
-from coins_jax.core.training.optimizers import Training
 from coins_jax.core.training.trainer import Trainer
 from coins_jax.core.workflow.models import ModelStore
 from coins_jax.models.backbone import Backbone, BackboneConfig
+from coins_jax.settings import StoryTraining
 from coins_jax.training import Boosts, Item, LanguageLoss, language_task
 
 
@@ -24,7 +24,7 @@ class Backbones:
         self,
         train: Sequence[Item],
         dev: Sequence[Item],
-        training: Training,
+        training: StoryTraining,
         seed: int,
         loss: type[LanguageLoss] = LanguageLoss,
     ) -> Trainer:

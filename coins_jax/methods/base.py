@@ -13,12 +13,14 @@ from jaxtyping import Float, PyTree
 from coins_jax.core.errors import UserError
 from coins_jax.core.io import files
 from coins_jax.core.parallel import hosts, shards
+from coins_jax.core.parallel.loads import Load
 from coins_jax.core.reporting.statistics import Section
+from coins_jax.core.training.batching import bucket
 from coins_jax.core.workflow import stages
 from coins_jax.core.workflow.stages import Stage
 from coins_jax.data.records import Story
 from coins_jax.data.splits import Corpus
-from coins_jax.decoding.completion import batch_size
+from coins_jax.decoding.workloads import PROMPT, Batches, Workload
 from coins_jax.inputs.sequences import Sequencer
 from coins_jax.methods.annotation import Annotator
 from coins_jax.methods.backbones import Backbones
@@ -99,7 +101,7 @@ class Method(abc.ABC):
         self.settings, self.sequencer, self.vocabulary = settings, sequencer, sequencer.vocabulary
         self.backbones, self.store = backbones, backbones.store
         self.annotator = Annotator(settings, sequencer, backbones)
-        self.batch_size = batch_size(settings.decode_batch_size)
+        self.batches = Batches(backbones.config, settings.decode_batch_size)
 
     @abc.abstractmethod
     def training_stages(self, corpus: Corpus, start: Start) -> list[Stage]:
@@ -130,6 +132,22 @@ class Method(abc.ABC):
         """Stories of like size are decoded together."""
         return len(story.missing), *self.sequencer.sizes(story.without_gold())
 
+    def searches(self, size: Sequence[int]) -> list[Workload]:
+        """Those that complete a story of this `size`."""
+        (gaps, context, _), limits = size, self.settings.limits
+        limit = gaps * limits.sentence
+        return [Workload(1, context - limit, bucket(context - limit, PROMPT), limits.beam, limit)]
+
+    def batch_size(self, stories: Sequence[Story] = ()) -> int:
+        """How many of `stories` this host decodes at once; without any, how many short ones."""
+        shortest = 1, 2 * self.settings.limits.sentence, 0
+        largest = np.max([shortest, *map(self.size, stories)], axis=0).tolist()
+        return self.batches.per_host(self.searches(largest))
+
+    def generation_load(self, stories: Sequence[Story]) -> Load:
+        sizes = list(map(self.size, stories))
+        return self.batches.load(sizes, self.searches, self.store.hardware.mesh.size)
+
     def shapes(self) -> PyTree:
         """Of each final model's parameters."""
         return self.backbones.config.shapes
@@ -145,17 +163,22 @@ class Method(abc.ABC):
     def trained(self, name: str) -> PyTree:
         return self.store.trained(self.stage, name, self.shapes())
 
-    def in_batches[Item](
+    def in_batches(
         self,
-        work: Callable[[Sequence[Item], int], Sequence[Completion]],
-        items: Sequence[Item],
-        size: Callable[[Item], Any],
+        work: Callable[[Sequence[int], int], Sequence[Completion]],
+        stories: Sequence[Story],
         folder: Path,
         name: str,
     ) -> list[Completion]:
-        """`work` on all hosts, going on from what the stage's `folder` holds under `name`."""
-        folder, rows = folder / stages.SHARDS / name, self.batch_size
-        return shards.map_items(work, items, folder, size=size, batch_size=rows, unit="story")
+        """`work` on the stories' numbers, on all hosts, going on from the shards `name`."""
+        return shards.map_items(
+            work,
+            range(len(stories)),
+            folder / stages.SHARDS / name,
+            size=lambda at: self.size(stories[at]),
+            batch_size=self.batch_size(stories),
+            unit="story",
+        )
 
     def required(self, key: str) -> str:
         if not (path := getattr(self.settings.data, key)):

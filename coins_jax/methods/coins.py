@@ -17,8 +17,9 @@ from coins_jax.data.records import Story
 from coins_jax.data.silver import RuleSets
 from coins_jax.data.splits import Corpus
 from coins_jax.decoding import rules
-from coins_jax.decoding.completion import run_recursion
+from coins_jax.decoding.completion import run_recursion, searches
 from coins_jax.decoding.rules import RuleWriter
+from coins_jax.decoding.workloads import Workload
 from coins_jax.evaluation import rule_quality
 from coins_jax.evaluation.likelihood import likelihoods
 from coins_jax.inputs.sequences import StepRules
@@ -59,7 +60,7 @@ class Coins(Method):
     @property
     def rule_writer(self) -> RuleWriter:
         beam = self.settings.limits.for_rules
-        return RuleWriter(self.sequencer, self.models[0], beam, self.batch_size)
+        return RuleWriter(self.sequencer, self.models[0], beam, self.batches)
 
     @property
     def silver(self) -> SilverRules:
@@ -67,6 +68,9 @@ class Coins(Method):
 
     def load(self) -> None:
         _ = self.models
+
+    def searches(self, size: Sequence[int]) -> list[Workload]:
+        return searches(self.settings.limits, *size)
 
     def training_stages(self, corpus: Corpus, start: Start) -> list[Stage]:
         train = functools.partial(self._train_jointly, corpus, start)
@@ -91,6 +95,7 @@ class Coins(Method):
                 corpus,
                 functools.partial(self.annotator.annotate, corpus.stories),
                 tokens=costs.silver(self.settings, corpus.stories),
+                dry_load=functools.partial(self.annotator.load, corpus.stories),
                 ignores=annotation.IGNORED,
             ),
         ]
@@ -106,10 +111,13 @@ class Coins(Method):
         return self.backbones.trainer(train, dev, settings.training, settings.seed, self.loss)
 
     def _dry_trainer(self, corpus: Corpus) -> Trainer:
-        """With every rule set as long as it may be."""
-        longest = [" ".join("a" * self.settings.limits.rules)]
+        """With people's rule sets in place of the silver ones, or else the longest allowed."""
+        sets = [
+            [*texts] for each in corpus.annotations for texts in (each.effect, each.cause) if texts
+        ]
+        drawn = itertools.cycle(sets or [[" ".join("a" * self.settings.limits.rules)]])
         return self._trainer(
-            corpus, lambda story: dict.fromkeys(rules.needed(self.sequencer, story), longest)
+            corpus, lambda story: {at: next(drawn) for at in rules.needed(self.sequencer, story)}
         )
 
     def _train_jointly(self, corpus: Corpus, start: Start, folder: Path) -> dict[str, Any]:
@@ -200,8 +208,7 @@ class Coins(Method):
                 forced = [given[at] for at in batch]
                 return self.complete([stories[at] for at in batch], rows, forced, shown)
 
-            places = range(len(stories))
-            return self.in_batches(work, places, lambda at: self.size(stories[at]), folder, name)
+            return self.in_batches(work, stories, folder, name)
 
         own = self._rules_from_gold_prefixes(stories, completions, folder)
         perplexities = {"ppl": gold(own)}

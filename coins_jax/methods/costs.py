@@ -61,7 +61,6 @@ def generation(settings: Settings, stories: Sequence[Story], *, rules: bool) -> 
     return _gaps(stories) * step
 
 
-def scoring(settings: Settings, stories: Sequence[Story], *, rules: bool) -> float:
-    """Rules for the perplexity, the oracle, and the analyses that are asked for."""
-    share = 0.7 + 1.4 * settings.analyses.ablations + 0.2 * settings.analyses.other_rules
-    return share * generation(settings, stories, rules=rules)
+def scoring_share(settings: Settings) -> float:
+    """Of generation: rules for the perplexity, the oracle, and the analyses that are asked for."""
+    return 0.7 + 1.4 * settings.analyses.ablations + 0.2 * settings.analyses.other_rules

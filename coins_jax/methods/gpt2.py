@@ -11,6 +11,7 @@ from coins_jax.core.training.batching import bucket
 from coins_jax.core.training.trainer import Trainer
 from coins_jax.data.records import Story
 from coins_jax.data.splits import Corpus
+from coins_jax.decoding.workloads import PROMPT
 from coins_jax.evaluation.likelihood import likelihoods
 from coins_jax.layouts import Tokens
 from coins_jax.methods.base import Likelihoods, Start
@@ -35,7 +36,7 @@ class PlainGPT2(OnePass):
 
     def prompts(self, stories: Sequence[Story], rows: int) -> Int[np.ndarray, "rows length"]:
         prompts = [self.pair(story).prompt for story in stories]
-        return layouts.stack(prompts, (rows, bucket(max(map(len, prompts)), 128)))
+        return layouts.stack(prompts, (rows, bucket(max(map(len, prompts)), PROMPT)))
 
     def initial(self, start: Start) -> PyTree:
         return start.pretrained()

@@ -12,6 +12,7 @@ from coins_jax.core.training.trainer import Trainer
 from coins_jax.core.workflow.stages import Stage
 from coins_jax.data.records import Story
 from coins_jax.data.splits import Corpus
+from coins_jax.decoding.workloads import within_memory
 from coins_jax.layouts import PAD, Tokens
 from coins_jax.methods import costs
 from coins_jax.methods.base import (
@@ -69,6 +70,7 @@ class OnePass(Method):
         )
         return [*self.earlier_stages(corpus, start), stage]
 
+    @within_memory
     def complete(self, stories: Sequence[Story], rows: int) -> list[Completion]:
         completions = {}
         # The length limit goes by the number of missing sentences.

@@ -74,6 +74,7 @@ class LlamaConfig(BackboneConfig):
             "head_dim": published["hidden_size"] // heads,
             "tie_word_embeddings": False,
             "attention_bias": False,
+            "rms_norm_eps": 1e-6,
         } | {key: value for key, value in published.items() if value is not None}
         # transformers 5 moved the first two into the third.
         rope = given | given.get("rope_scaling", {}) | given.get("rope_parameters", {})

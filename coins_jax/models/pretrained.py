@@ -24,10 +24,7 @@ def find(model: str) -> pretrained.Pretrained[BackboneConfig, Vocabulary]:
         config = _family(published["model_type"]).from_hub(published)
     except KeyError as error:
         raise UserError(f"{config_file} lacks {error}; save the model again") from error
-    if tokenizer := pretrained.find_file(model, "tokenizer.json"):
-        text_files = [tokenizer]
-    else:
-        text_files = [pretrained.require_file(model, name) for name in ("vocab.json", "merges.txt")]
+    text_files = pretrained.tokenizer_files(model, byte_level=True)
     vocabulary = Vocabulary.load(*text_files)
     pretrained.require_rows(model, min(vocabulary.marks.added) - 1, config.vocab_size)
     config = dataclasses.replace(config, vocab_size=vocabulary.size, added=vocabulary.marks.added)

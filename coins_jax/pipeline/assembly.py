@@ -1,6 +1,7 @@
 """COINS's stages in order, with every input read and checked before any of them runs."""
 
 import dataclasses
+import functools
 import pathlib
 from collections.abc import Mapping
 from typing import Any
@@ -116,15 +117,18 @@ def _scoring_stages(method: Method, corpus: Corpus) -> list[Stage]:
         hosts.on_leader(lambda: files.write_lines(folder / COUNTS, [sections]))
         return evaluation.results(sections, completions)
 
-    work, rules = (method.settings, corpus.test), method.uses_rules
+    tokens = costs.generation(method.settings, corpus.test, rules=method.uses_rules)
+    load = functools.cache(lambda: method.generation_load(corpus.test))
+    share = costs.scoring_share(method.settings)
     return [
         Stage(
             "generation",
             generate,
-            costs.generation(*work, rules=rules),
+            tokens,
             ignores=("analyses",),
             outputs=(PREDICTIONS,),
             verify=read_predictions,
+            dry_load=load,
         ),
-        Stage("metrics", score, costs.scoring(*work, rules=rules)),
+        Stage("metrics", score, share * tokens, dry_load=lambda: load().times(share)),
     ]

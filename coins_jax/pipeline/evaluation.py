@@ -16,8 +16,10 @@ from coins_jax.methods.base import Completion, Method, Outputs
 
 
 def generate(method: Method, stories: Sequence[Story], folder: Path) -> list[Completion]:
-    hidden = [story.without_gold() for story in stories]
-    return method.in_batches(method.complete, hidden, method.size, folder, "generation")
+    def work(batch: Sequence[int], rows: int) -> list[Completion]:
+        return method.complete([stories[at].without_gold() for at in batch], rows)
+
+    return method.in_batches(work, stories, folder, "generation")
 
 
 def story_sections(

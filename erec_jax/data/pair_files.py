@@ -34,6 +34,14 @@ _MODES = {
 }
 
 
+def draw_pairs(path: reading.Path, task: Task, chosen: Iterator[bool]) -> Iterator[Pair]:
+    """Those that `chosen` marks. Of CausalBank it marks blocks, and the others are not parsed."""
+    if _is_causalbank(reading.peek(reading.read_lines(path))[0]):
+        blocks = itertools.compress(reading.read_blocks(path, 2**13), chosen)
+        return _from_causalbank(itertools.chain.from_iterable(map(reading.lines_of, blocks)))
+    return itertools.compress(parse_pairs(path, task), chosen)
+
+
 def parse_pairs(path: reading.Path, task: Task) -> Iterator[Pair]:
     """The pairs of one file, as they are written there, each with its cause first."""
     head, lines = prose.open_text(reading.read_lines(path))
@@ -49,7 +57,7 @@ def parse_pairs(path: reading.Path, task: Task) -> Iterator[Pair]:
     if mostly(bool(_CAUSE_SET.match(line.text)) for line in head):
         read_as("causes, each with a list of effects")
         return _from_cause_sets(lines)
-    if mostly(line.text.rstrip().count("\t") == 2 and bool(_mode(line)) for line in head):
+    if _is_causalbank(head):
         read_as("CausalBank's connective and two sides")
         return _from_causalbank(lines)
     if mostly(bool(_TRIPLE.match(line.text)) for line in head):
@@ -79,6 +87,10 @@ def parse_pairs(path: reading.Path, task: Task) -> Iterator[Pair]:
         f"{head[0].where}: not a layout of pairs; name two columns cause and effect (running text "
         "needs task=sct, and CausalBank its folder because_mode or therefore_mode)"
     )
+
+
+def _is_causalbank(head: Sequence[Line]) -> bool:
+    return mostly(line.text.rstrip().count("\t") == 2 and bool(_mode(line)) for line in head)
 
 
 def _is_header(names: Collection[str]) -> bool:

@@ -2,15 +2,17 @@
 
 import collections
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Self
 
 import numpy as np
 from jaxtyping import Int
-from tokenizers import BertWordPieceTokenizer, Encoding, Tokenizer
+from tokenizers import BertWordPieceTokenizer, ByteLevelBPETokenizer, Encoding, Tokenizer
+from tokenizers.processors import RobertaProcessing
 
 from coins_jax.core.errors import UserError
-from coins_jax.core.io.files import local
+from coins_jax.core.io.files import local, read_json
 from coins_jax.core.text.tokenizing import verbatim
 
 Ids = Int[np.ndarray, " pieces"]
@@ -44,12 +46,18 @@ class Vocabulary:
         return 0
 
     @classmethod
-    def load(cls, file: os.PathLike, options: Mapping[str, Any] | None = None) -> Self:
-        """From tokenizer.json, or from vocab.txt and the `options` of tokenizer_config.json."""
-        options = options or {}
+    def load(cls, file: os.PathLike, second: Path | None = None) -> Self:
+        """From tokenizer.json, vocab.json and merges.txt, or vocab.txt and any file of options."""
         try:
+            if os.path.basename(file) == "vocab.json":
+                pieces = ByteLevelBPETokenizer(str(file), str(second))
+                pieces.add_special_tokens(list(ROBERTA_SPECIAL))
+                ends = ((token, pieces.token_to_id(token)) for token in ("</s>", "<s>"))
+                pieces.post_processor = RobertaProcessing(*ends, add_prefix_space=False)
+                return cls(Tokenizer.from_str(pieces.to_str()))
             if str(file).endswith(".json"):
                 return cls(Tokenizer.from_file(str(local(file))))
+            options = read_json(second) if second else {}
             tokenizer = BertWordPieceTokenizer(
                 str(file),
                 lowercase=options.get("do_lower_case", True),

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from coins_jax.core.errors import UserError
-from coins_jax.core.io.files import read_json
 from coins_jax.core.nn import adapters, hub_names, pretrained
 from coins_jax.core.nn.hub_names import Link
 from erec_jax.inputs.vocabulary import Vocabulary
@@ -29,6 +28,17 @@ SHAPE = {
     "window": "max_position_embeddings",
     "segments": "type_vocab_size",
     "epsilon": "layer_norm_eps",
+}
+# What transformers takes for a key that config.json lacks.
+DEFAULTS = {
+    "vocab_size": 30522,
+    "num_hidden_layers": 12,
+    "hidden_size": 768,
+    "num_attention_heads": 12,
+    "intermediate_size": 3072,
+    "max_position_embeddings": 512,
+    "type_vocab_size": 2,
+    "layer_norm_eps": 1e-12,
 }
 TABLES = {"token_table": "word", "position_table": "position", "segment_table": "token_type"}
 LAYER = {
@@ -74,13 +84,8 @@ def find(model: str) -> pretrained.Pretrained[BertConfig, Vocabulary]:
     config_file, published = pretrained.read_config(model, FAMILIES)
     pretrained.require_standard(published, STANDARD)
     family = published["model_type"]
-    if tokenizer := pretrained.find_file(model, "tokenizer.json"):
-        text_files, vocabulary = [tokenizer], Vocabulary.load(tokenizer)
-    else:
-        text_files = [pretrained.require_file(model, "vocab.txt")]
-        text_files += filter(None, [pretrained.find_file(model, "tokenizer_config.json")])
-        vocabulary = Vocabulary.load(text_files[0], *map(read_json, text_files[1:]))
-    published = {"type_vocab_size": 2, "layer_norm_eps": 1e-12} | published
+    text_files = pretrained.tokenizer_files(model, byte_level=family == "roberta")
+    vocabulary, published = Vocabulary.load(*text_files), DEFAULTS | published
     published["max_position_embeddings"] -= FAMILIES[family].first_position
     config = BertConfig(**{ours: published[name] for ours, name in SHAPE.items()}, family=family)
     pretrained.require_rows(model, vocabulary.size - 1, config.vocab_size)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import optax
@@ -11,9 +11,12 @@ from jaxtyping import Array, Float, PyTree
 
 from coins_jax.core.nn import kernels, layers
 from coins_jax.core.nn.layers import Dropout
-from coins_jax.core.parallel.microbatches import Hardware, map_rows
+from coins_jax.core.nn.work import Work
+from coins_jax.core.parallel.loads import Load, bytes_of
+from coins_jax.core.parallel.mesh import state_shardings
+from coins_jax.core.parallel.microbatches import REMEDY, Hardware, map_rows, scoring_rows
 from coins_jax.core.training import optimizers, trainer
-from coins_jax.core.training.batching import Epochs, bucket, windows
+from coins_jax.core.training.batching import Epochs, bucket, round_up, windows
 from erec_jax.inputs import packing
 from erec_jax.inputs.packing import Inputs, Packed, Shape
 from erec_jax.inputs.sequences import Joined
@@ -43,29 +46,61 @@ def score(
     """The score of each alternative of each question."""
     sequences = [sequence for question in questions for sequence in question]
     scores = np.zeros(len(sequences), np.float32)
+    function = functools.partial(_scores, architecture)
+    params = params | {"encoder": layers.cast_kernels(params["encoder"], architecture.config.dtype)}
+    for numbers, packed, cpu_rows in _packs(sequences):
+        found = map_rows(function, (params, table), packed.inputs(), hardware, cpu_rows)
+        scores[numbers] = packed.gather(found)
+    return np.split(scores, np.cumsum([len(question) for question in questions])[:-1])
+
+
+def _packs(sequences: Sequence[Joined]) -> Iterator[tuple[list[int], Packed, int]]:
+    """Some sequences' numbers, their rows, and how many of those a CPU takes at once."""
     # Shapes come in few sizes, so that other questions find their program compiled.
     groups: dict[Shape, list[int]] = {}
     for number, sequence in enumerate(sequences):
         tokens, _, events, _ = packing.size([sequence])
         width = bucket(tokens, 128)
         groups.setdefault(Shape(width, width // 8, bucket(events, width // 4)), []).append(number)
-    function = functools.partial(_scores, architecture)
-    params = params | {"encoder": layers.cast_kernels(params["encoder"], architecture.config.dtype)}
     for shape, numbers in groups.items():
         for window in windows(numbers, 2048):
             packed = Packed([[sequences[number]] for number in window], shape)
-            cpu_rows = max(1, 512 // shape.tokens) if len(packed.rows) >= 4 else 1
-            found = map_rows(function, (params, table), packed.inputs(), hardware, cpu_rows)
-            scores[window] = packed.gather(found)
-    return np.split(scores, np.cumsum([len(question) for question in questions])[:-1])
+            yield window, packed, max(1, 512 // shape.tokens) if len(packed.rows) >= 4 else 1
+
+
+def scoring_load(
+    architecture: Architecture,
+    table: Table,
+    questions: Sequence[Sequence[Joined]],
+    hardware: Hardware,
+) -> Load:
+    """Of `score`."""
+    config, shapes, devices = architecture.config, architecture.shapes, hardware.mesh.size
+    sequences = [sequence for question in questions for sequence in question]
+    run = passes = activations = 0
+    for _, packed, cpu_rows in _packs(sequences):
+        count, width = len(packed.rows), packed.shape.tokens
+        rows = scoring_rows(hardware, (shapes, table), count, cpu_rows)
+        run, passes = run + round_up(count, rows) * width, passes + math.ceil(count / rows)
+        # One layer's float32 attention weights and MLP, before and after their nonlinearity.
+        held = rows * width * 8 * (config.heads * width + config.inner_width)
+        activations = max(activations, held // devices)
+    parameters = bytes_of(shapes, state_shardings(shapes, hardware.mesh)) + bytes_of(table)
+    return Load(
+        memory={"parameters": parameters, "activations": activations},
+        remedy=REMEDY,
+        padding=1 - sum(len(sequence.tokens) for sequence in sequences) / run,
+        flops=Work(run).forward_flops(shapes) / devices,
+        layers=passes * config.layers,
+    )
 
 
 def make_optimizer(training: EncoderTraining, steps: int) -> optax.GradientTransformation:
     if training.optimizer == "bertadam":
-        return optimizers.bert_adam(training, steps, training.warmup)
+        return optimizers.bert_adam(training, steps)
     if training.optimizer == "adam":
         training = dataclasses.replace(training, weight_decay=0)
-    return optimizers.adam(training, steps, training.warmup)
+    return optimizers.adam(training, steps)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """EREC's stages in order, with every input read and checked before any of them runs."""
 
 import dataclasses
+import functools
 import pathlib
 from collections.abc import Mapping
 from typing import Any
@@ -15,7 +16,15 @@ from coins_jax.core.nn.work import TRAINING_COST
 from coins_jax.core.parallel.microbatches import Hardware
 from coins_jax.core.text.leaks import digests
 from coins_jax.core.workflow.pipeline import Pipeline
-from coins_jax.core.workflow.stages import HISTORY, PREDICTIONS, TEST, TOKENIZER, Stage
+from coins_jax.core.workflow.stages import (
+    DIGESTS,
+    HISTORY,
+    PREDICTIONS,
+    TEST,
+    TOKENIZER,
+    Stage,
+    read_digests,
+)
 from erec_jax import methods
 from erec_jax.data.questions import question_to_json
 from erec_jax.data.records import keys_of
@@ -63,7 +72,7 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
     def stand_in() -> Encoding:
         return setup.encoding(vectors() if method.has_events else None, hardware.mesh)
 
-    dry = dataclasses.replace(job, encode=stand_in)
+    dry = dataclasses.replace(job, encode=functools.cache(stand_in))
     pipeline = origin.base.stages(store, Architecture(Chooser, bert).shapes) if bert.rank else []
     pipeline += corpus.stages() if corpus else []
     if corpus:
@@ -95,10 +104,17 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
     cost = settings.fine_tuning.epochs * (TRAINING_COST * tokens["train"] + tokens["dev"])
     pipeline += [
         Stage(FINE_TUNING, job.fine_tune, cost, dry_trainer=lambda: dry.fine_tuning().trainer),
-        Stage("evaluation", job.evaluate, tokens["test"], outputs=(PREDICTIONS,)),
+        Stage(
+            "evaluation",
+            job.evaluate,
+            tokens["test"],
+            outputs=(PREDICTIONS,),
+            dry_load=dry.evaluation_load,
+        ),
     ]
 
-    inputs = splits.report["inputs"] | (corpus.hashes() if corpus else {})
+    remembered = files.Digests(read_digests(workdir))
+    inputs = splits.report["inputs"] | (corpus.hashes(remembered) if corpus else {})
 
     def identity() -> dict[str, Any]:
         hashes = {f"data.{name}": value for name, value in inputs.items()}
@@ -121,6 +137,7 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
             "architecture": dataclasses.asdict(bert),
             "base": origin.base.reference,
             "earlier_runs": origin.earlier_runs,
+            DIGESTS: remembered.of_large_files,
         },
         identity=identity,
         require_origin=origin.require,

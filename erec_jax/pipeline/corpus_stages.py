@@ -108,8 +108,8 @@ class Corpus:
         if any(str(file) == "-" for found in self.files.values() for file in found):
             raise UserError("`train` reads its data more than once; name files, not standard input")
 
-    def hashes(self) -> dict[str, str]:
-        return {name: files.hash_files(found) for name, found in self.files.items()}
+    def hashes(self, remembered: files.Digests) -> dict[str, str]:
+        return {name: remembered.hash_files(found) for name, found in self.files.items()}
 
     def _stream(self) -> PairStream:
         return PairStream(self.files["pairs"], self.settings.task, self.splits.held_out)

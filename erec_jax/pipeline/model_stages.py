@@ -13,6 +13,7 @@ from jaxtyping import PyTree
 from coins_jax.core.io import files
 from coins_jax.core.nn import adapters
 from coins_jax.core.parallel import hosts
+from coins_jax.core.parallel.loads import Load
 from coins_jax.core.training.trainer import LAST_STEP_ONLY, Task, Trainer
 from coins_jax.core.workflow.models import ModelStore
 from coins_jax.core.workflow.stages import COUNTS, PREDICTIONS
@@ -22,7 +23,7 @@ from erec_jax.inputs.sequences import Sequencer, Text
 from erec_jax.methods import StageTwoData
 from erec_jax.models.heads import Architecture, Chooser, with_scorer
 from erec_jax.objectives.choice import choice_task
-from erec_jax.objectives.training import MODEL, Labelled
+from erec_jax.objectives.training import MODEL, Labelled, scoring_load
 from erec_jax.pipeline import evaluation
 from erec_jax.pipeline.corpus_stages import Tagged, read_tagged
 from erec_jax.pipeline.origin import Origin, upstream_params, upstream_stage
@@ -120,6 +121,8 @@ class ModelStages:
 
         if stage.average:
             changes |= {"outcome": averaged, "dev_every": LAST_STEP_ONLY}
+        if stage.dev_every:
+            changes["dev_every"] = stage.dev_every
         return self._prepared(chooser, dataclasses.replace(task, **changes), report)
 
     def evaluate(self, folder: Path) -> dict[str, Any]:
@@ -129,6 +132,11 @@ class ModelStages:
         sections = evaluation.sections(questions, predictions)
         hosts.on_leader(lambda: files.write_lines(folder / COUNTS, [sections]))
         return evaluation.evaluate(questions, predictions, self.setup.method.has_events)
+
+    def evaluation_load(self) -> Load:
+        sequencer, config, table = self.encode()
+        questions = sequencer.questions(self.splits.test).alternatives
+        return scoring_load(Architecture(Chooser, config), table, questions, self.store.hardware)
 
     def _dev(self, sequencer: Sequencer) -> Labelled:
         questions = self.splits.dev

@@ -20,13 +20,13 @@ from coins_jax.core.nn import parameters
 from coins_jax.core.parallel import mesh
 from coins_jax.core.parallel.microbatches import Hardware
 from coins_jax.core.text.sentences import clean
-from coins_jax.core.training.optimizers import Training
 from coins_jax.core.training.trainer import Trainer
 from coins_jax.core.workflow.selfcheck import large_random_params
 from coins_jax.inputs.vocabulary import Vocabulary
 from coins_jax.models import pretrained
 from coins_jax.packing import Pair
 from coins_jax.recursion import write
+from coins_jax.settings import StoryTraining
 from coins_jax.training import Boosts, LanguageLoss, language_task, pack_for_scoring
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
@@ -151,7 +151,7 @@ def test_a_scan_over_layers_gives_the_same_loss_in_a_program_of_constant_size(fo
 def test_sharding_changes_no_loss(found, rank):
     config, params = adapted(found) if rank else (found.config, found.params())
     items = [{"model": [[Pair(np.roll(tokens(found), n), np.arange(n, 9))]]} for n in range(4)]
-    task = language_task(items, items, config, Training(2, 4, 1e-3, 0, 1), Boosts(), seed=0)
+    task = language_task(items, items, config, StoryTraining(2, 4, 1e-3, 0, 1), Boosts(), seed=0)
 
     def losses(devices):
         def base(shapes):

@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -32,7 +34,7 @@ def test_gradients_are_clipped_by_their_global_norm():
 
 def test_only_bert_adam_clips_each_tensor_alone():
     gradients = {"a": jnp.array([3.0]), "b": jnp.array([4.0])}
-    optimizer = bert_adam(TRAINING, steps=10, warmup=0.1)
+    optimizer = bert_adam(dataclasses.replace(TRAINING, warmup=0.1), steps=10)
     _, ((first_moment, _), *_) = optimizer.update(gradients, optimizer.init(gradients), gradients)
     np.testing.assert_allclose([first_moment[name] / 0.1 for name in "ab"], [[1], [1]], 1e-5)
 

@@ -14,13 +14,13 @@ from coins_jax.core.errors import UserError
 from coins_jax.core.parallel.mesh import MeshShape, make_mesh, mesh_of
 from coins_jax.core.parallel.microbatches import Hardware
 from coins_jax.core.training.checkpoints import Checkpoint
-from coins_jax.core.training.optimizers import Training
 from coins_jax.core.training.trainer import Trainer
 from coins_jax.core.workflow.stages import numbered
 from coins_jax.packing import Pair
+from coins_jax.settings import StoryTraining
 from coins_jax.training import Boosts, language_task
 
-TRAINING = Training(epochs=2, batch_size=5, learning_rate=1e-3, weight_decay=0, clip_norm=1)
+TRAINING = StoryTraining(epochs=2, batch_size=5, learning_rate=1e-3, weight_decay=0, clip_norm=1)
 CONFIG, PARAMS = from_torch(torch_gpt2())
 ONE_DEVICE = Hardware(mesh_of(jax.devices()[:1]))
 RNG = np.random.default_rng(0)

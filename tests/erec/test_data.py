@@ -5,10 +5,12 @@ import json
 import random
 import tracemalloc
 
+import numpy as np
 import pytest
 
 from coins_jax.core import config_files, configs
 from coins_jax.core.errors import UserError
+from coins_jax.core.io import files
 from erec_jax.data import pairs
 from erec_jax.data.pairs import PairStream, pair_files
 from erec_jax.data.questions import question_to_json, read_questions
@@ -186,6 +188,7 @@ def test_a_sample_goes_by_content_and_holds_little_in_memory(saved, monkeypatch)
         return stream.sample(count, seed), stream.counts
 
     path = saved("".join(lines))
+    sample(1)  # What is imported on first use is not to count.
     tracemalloc.start()
     first, counts = sample(100)
     peak = tracemalloc.get_traced_memory()[1]
@@ -265,3 +268,33 @@ def test_story_cloze_overlaps_are_removed(real_data, train, test, shared):
     found = splits(task="sct", data_train=train, data_test=test)
     assert found.report["removed"]["train_questions_in_test"] == shared
     assert len(found.train) + len(found.dev) == 1871 - shared
+
+
+@pytest.mark.parametrize(
+    "line", ["because\tthing {} fell\twe pushed\n", "We pushed.\tNo {} fell.\n"]
+)
+def test_a_large_corpus_is_sampled_evenly_from_a_small_part(saved, monkeypatch, line):
+    monkeypatch.setattr(files, "LARGE", 1)
+    monkeypatch.setattr("erec_jax.data.pairs.BYTES_A_PAIR", 200)
+    corpus = pair_files(saved("".join(map(line.format, range(200_000)))))
+    found = (stream := PairStream(corpus, "copa")).sample(5000, 0)
+    assert len(set(found)) == 5000
+    assert stream.counts["read"] < 60_000
+    assert found == PairStream(corpus, "copa").sample(5000, 0)
+    quarters = np.bincount([int(effect.split()[1]) // 50_000 for _, effect in found])
+    assert quarters.min() > 5000 / 8
+    # Too thin a part is made up for.
+    monkeypatch.setattr("erec_jax.data.pairs.BYTES_A_PAIR", 5)
+    assert len(PairStream(corpus, "copa").sample(5000, 0)) == 5000
+
+
+def test_a_large_corpus_is_hashed_once_until_it_changes(saved, monkeypatch):
+    monkeypatch.setattr(files, "LARGE", 1)
+    (corpus,) = pair_files(saved("because\ta\tb\n"))
+    before = (remembered := files.Digests({})).hash_files([corpus])
+    assert before == files.hash_files([corpus])
+    with monkeypatch.context() as patch:
+        patch.delattr(files, "_digest")
+        assert files.Digests(dict(remembered.of_large_files)).hash_files([corpus]) == before
+    corpus.write_text("because\ta\tbc\n")
+    assert remembered.hash_files([corpus]) != before

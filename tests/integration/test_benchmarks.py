@@ -2,15 +2,21 @@
 
 import functools
 import importlib
+import json
+import re
 
 import pytest
 from etils import epath
 from run import ROWS
+from runs import Process
 
-pytestmark = pytest.mark.slow
+from coins_jax.core import config_files
+from coins_jax.settings import Settings
+
 SMALL = {"layers": 2, "width": 32, "heads": 2, "inner_width": 64}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ROWS)
 def test_a_row_runs_on_stand_ins(name, tmp_path, monkeypatch):
     for package in ("ctranslate2", "uv"):
@@ -19,7 +25,6 @@ def test_a_row_runs_on_stand_ins(name, tmp_path, monkeypatch):
         importlib.import_module, ("contest", "inputs", "encoder", "graphs", ROWS[name])
     )
     monkeypatch.delenv("COINS_JAX_DATA", raising=False)
-    monkeypatch.setattr(inputs, "GPT2Config", lambda _, kind=inputs.GPT2Config: kind(4096, **SMALL))
     monkeypatch.setattr(encoder, "BertConfig", functools.partial(encoder.BertConfig, **SMALL))
     monkeypatch.setattr("decoding.STORIES", 2)
     monkeypatch.setattr(graphs, "EDGES", 1000)
@@ -27,7 +32,38 @@ def test_a_row_runs_on_stand_ins(name, tmp_path, monkeypatch):
         monkeypatch.setattr(
             graphs, side, graphs.Embedding(width=4, walks=1, walk_length=4, epochs=1)
         )
-    found = getattr(module, name)(inputs.Inputs(tmp_path, epath.Path("unused")))
+    found = getattr(module, name)(
+        inputs.Inputs(tmp_path, epath.Path("unused"), shape=inputs.GPT2Config(4096, **SMALL))
+    )
     row = contest.measure(found, 1, lambda: 1e11)
     assert row["ratio"] == pytest.approx(row["ours"] / row["peer"])
     assert row["agreement"]
+
+
+def test_the_benchmarks_settings_are_the_shipped_ones():
+    from inputs import SETTINGS
+
+    shipped = config_files.to_settings(Settings, "coins", {})
+    assert {name: getattr(shipped, name) for name in SETTINGS} == SETTINGS
+
+
+def test_the_gpu_command_needs_no_network_and_no_config_library(tmp_path):
+    for name in ("ml_collections", "tensorflow_datasets", "tensorboardX", "textblob"):
+        (tmp_path / f"{name}.py").write_text("raise ImportError")
+    output, env = tmp_path / "results.json", {"PYTHONPATH": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    flags = "--toy", f"--output={output}", "--parts", "values", "training_4", "recursion_1"
+    with Process("benchmarks/accelerator.py", *flags, env=env) as process:
+        process.until(output.exists)
+        assert list(json.loads(output.read_text())["parts"]) == ["values"]
+        process.ends_with(0)
+    values, training, recursion = json.loads(output.read_text())["parts"].values()
+    assert sum(line.startswith("passed") for line in values["checks"]) >= 7
+    ours, theirs = map(float, re.findall(r"\d+\.\d+", training["agreement"]))
+    assert ours == pytest.approx(theirs, rel=0.02)
+    assert recursion["agreement"].startswith("2 of 2 ")
+
+
+def test_the_gpu_command_stops_in_time(tmp_path):
+    flags = "--minutes=0", f"--output={tmp_path}/results.json"
+    with Process("benchmarks/accelerator.py", *flags) as process:
+        assert process.ends_with(0).count("out of time") == 5

@@ -5,6 +5,7 @@ import http.server
 import importlib.util
 import json
 import shutil
+import sys
 import tarfile
 import threading
 
@@ -115,3 +116,10 @@ def test_a_catalogue_set(tmp_path, monkeypatch):
 def test_what_cannot_be_prepared_is_one_line(name, message):
     with pytest.raises(UserError, match=message):
         read_stories(f"tfds:{name}")
+
+
+def test_without_array_record_as_on_macos(manual, monkeypatch):
+    monkeypatch.setitem(sys.modules, "array_record", None)
+    train = manual("roc_stories", SAMPLE / "train.csv")
+    assert read_stories("tfds:roc_stories") == read_stories(train)
+    assert read_stories("tfds:roc_stories@train[2:5]") == read_stories(train)[2:5]

@@ -147,7 +147,14 @@ print(t.__version__[0], bool((model(**inputs).logits == model(inputs.input_ids).
     assert printed.split() == [str(major), "True"]
 
 
-def test_coins_as_stablehlo(coins, export, run, tmp_path):
+@pytest.fixture(params=["cpu", "accelerator"])
+def branch(request, monkeypatch):
+    """Each of an export's two branches is run here."""
+    if request.param == "accelerator":
+        monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
+
+
+def test_coins_as_stablehlo(coins, export, run, tmp_path, branch):
     want = json.loads(run("coins", "complete", f"--model={coins}", f"--input={tmp_path}/story.txt"))
     folder = export("coins", coins, "stablehlo", "--batch_size=2")
     assert json.loads(example(folder)) == want["generated"]
@@ -175,7 +182,7 @@ def test_erec_from_orbax_by_the_launcher(erec, export, run, tmp_path):
     assert "seen.csv:3: init_from trained on a pair" in run("erec", "train", *flags, status=1)
 
 
-def test_erec_as_stablehlo(erec, export, run, tmp_path):
+def test_erec_as_stablehlo(erec, export, run, tmp_path, branch):
     want = json.loads(run("erec", "predict", f"--model={erec}", f"--input={tmp_path}/question.csv"))
     folder = export("erec", erec, "stablehlo")
     assert float(example(folder)) == pytest.approx(want["scores"][0], abs=1e-4)

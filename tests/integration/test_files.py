@@ -3,12 +3,16 @@
 import gzip
 import io
 import json
+import os
 import tarfile
 import zipfile
+from unittest import mock
 
+import bucket
 import numpy as np
 import pandas as pd
 import pytest
+from runs import Process
 
 STORIES = [
     ["Nia kept bees.", 'Bo said "Look, there."', "She lifted the lid."],
@@ -150,3 +154,17 @@ def test_what_cannot_be_read_is_named(check, system, name, content, message):
 
 def test_endless_gaps_are_refused(check):
     assert "over 1,000 missing" in check("coins", "It began. " + "[MASK:100]" * 2000, status=1)
+
+
+def test_a_bucket_is_not_handed_to_tensorflow_where_that_is_installed(tmp_path):
+    (tmp_path / "tensorflow.py").write_text("raise SystemExit('TensorFlow was imported')")
+    program = (
+        "from coins_jax.core.io import files; path = files.named('gs://bucket/a'); "
+        "files.write_json(path, 1); print(len(files.digests([path])[0]))"
+    )
+    (tmp_path / "main.py").write_text(program)
+    env = {"PYTHONPATH": str(tmp_path)}
+    with bucket.serve(), mock.patch.dict(os.environ):
+        os.environ.pop("EPATH_USE_TF", None)
+        with Process("tests/bucket.py", tmp_path / "main.py", env=env) as process:
+            assert process.ends_with(0).split()[-1] == "64"

@@ -1,4 +1,4 @@
-"""Meshes larger than this machine: lowering, bytes, collectives, the dry run and the self-check."""
+"""Meshes larger than this machine: lowering, bytes, collectives and the self-check."""
 
 import collections
 import dataclasses
@@ -11,25 +11,24 @@ import pytest
 from references import vocabulary
 from runs import Process
 
-import erec_jax.cli
 from coins_jax.cli import main
 from coins_jax.core.parallel import mesh
 from coins_jax.core.parallel.mesh import MeshShape, make_mesh
 from coins_jax.core.parallel.microbatches import Hardware
-from coins_jax.core.training.optimizers import Training
 from coins_jax.core.training.trainer import Trainer
 from coins_jax.core.workflow import dry_run, selfcheck
 from coins_jax.gpt2 import GPT2Config
 from coins_jax.layouts import Limits
 from coins_jax.packing import Pair
 from coins_jax.recursion import Drafts, Stepper, recurse
+from coins_jax.settings import StoryTraining
 from coins_jax.training import Boosts, language_task
 
 SMALL = GPT2Config(50264, dtype="bfloat16")
 XL = dataclasses.replace(SMALL, layers=48, width=1600, heads=25, inner_width=6400, remat=True)
 TOY = GPT2Config(500, layers=1, width=32, heads=4, inner_width=128, window=64)
 SIZES = [SMALL, pytest.param(XL, marks=pytest.mark.slow)]
-PAPER = Training(epochs=3, batch_size=4, learning_rate=1e-5, weight_decay=0, clip_norm=1)
+PAPER = StoryTraining(epochs=3, batch_size=4, learning_rate=1e-5, weight_decay=0, clip_norm=1)
 
 
 def make_trainer(config, devices, names=("model",)):
@@ -80,7 +79,7 @@ def measure(devices, *sizes):
     trainer = make_trainer(config, jax.sharding.Mesh(np.reshape(found, (-1, *sizes)), mesh.AXES))
     state = trainer.start(selfcheck.large_random_params(trainer.shapes.params))
     held = [sum(a.addressable_shards[0].data.nbytes for a in jax.tree.leaves(p)) for p in state[1:]]
-    planned = dry_run.memory(trainer)
+    planned = trainer.state_bytes
     assert held == [planned["parameters"], planned["optimiser"]]
     text = trainer.trace().lower().compile().as_text()
     kinds = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute"
@@ -125,30 +124,11 @@ def test_the_papers_batch_of_four_gives_one_loss_on_up_to_sixteen_devices(measur
     assert losses == pytest.approx([losses[0]] * 4, rel=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("command", "system", "stages"),
-    [
-        (main, "coins", ["annotator", "joint"]),
-        (erec_jax.cli.main, "erec", ["pretraining", "fine_tuning"]),
-    ],
-)
-def test_a_dry_run_foretells_the_steps_and_writes_nothing(
-    command, system, stages, tiny_run, tmp_path, capsys
-):
-    flags = ["train", f"--config={system}:tiny", "--dry_run", f"--workdir={tmp_path}/run"]
-    assert command([*flags, "--devices=256", "--config.mesh.fsdp=8"]) == 0
-    out = capsys.readouterr().out
-    assert out.startswith("256 accelerator(s) as data=32, fsdp=8, tensor=1, in bfloat16.")
-    done = json.loads((tiny_run(system).workdir / "results.json").read_text())["stages"]
-    assert re.findall(r"steps +(\d+)", out) == [str(done[stage]["steps"]) for stage in stages]
-    assert not (tmp_path / "run").exists()
-
-
 def test_rematerialisation_lowers_the_planned_activations():
     plain, again = (
-        dry_run.memory(
+        dry_run.training_load(
             make_trainer(dataclasses.replace(TOY, layers=8, remat=remat), make_mesh(MeshShape(), 1))
-        )
+        ).memory
         for remat in (False, True)
     )
     assert again["activations"] < plain["activations"] / 3
@@ -158,7 +138,7 @@ def test_rematerialisation_lowers_the_planned_activations():
 def test_the_self_check_passes_here_and_fails_on_a_wrong_sum(tmp_path, capsys, monkeypatch):
     assert main(["selfcheck", f"--workdir={tmp_path}"]) == 0
     verdicts = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
-    assert verdicts == ["skipped"] + ["passed"] * 6
+    assert verdicts == ["skipped"] * 2 + ["passed"] * 7
     constrain = jax.lax.with_sharding_constraint
     monkeypatch.setattr(
         jax.lax,
@@ -167,3 +147,10 @@ def test_the_self_check_passes_here_and_fails_on_a_wrong_sum(tmp_path, capsys, m
     )
     assert main(["selfcheck", f"--workdir={tmp_path}"]) == 1
     assert capsys.readouterr().out.count("FAILED   sharding") == 3
+
+
+def test_the_planned_padding_is_that_of_the_arrays_sent():
+    trainer = make_trainer(TOY, make_mesh(MeshShape(), 8))
+    sent = [trainer.microbatches(step)["model"] for step in range(trainer.task.steps)]
+    is_padding = np.concatenate([rows.example[:used] == 0 for rows, used in sent])
+    assert dry_run.training_load(trainer).padding == pytest.approx(is_padding.mean())

@@ -1,45 +1,87 @@
-"""launch/tpu_pod.sh against a stand-in for gcloud whose one worker is a local folder."""
+"""launch/tpu_pod.sh against a stand-in for gcloud whose two workers are local folders."""
 
 import json
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 from runs import ROOT
 
 TRAIN = ["--config=coins", "--workdir=gs://bucket/run", "--config.model=a b; $(touch hacked)'"]
-GCLOUD = """#!/usr/bin/env bash
-echo "$4" >>"$HOME/calls"
-case $4 in
-  list) cat "$HOME/state" ;;
-  create) echo READY >"$HOME/state" ;;
-  delete) : >"$HOME/state" ;;
-  scp) cp "$5" "$HOME" ;;
-  ssh) cd && exec bash -c "${7#--command=}" ;;
-esac
+SPOT = "--accelerator_type=v5litepod-16", "--version=v"
+# As gcloud's reference has it: a request passes through its states, a preempted one ends as
+# SUSPENDED and must be deleted, ssh repeats a command whose connection drops, and any fault is
+# exit status 1.
+GCLOUD = """
+import os, pathlib, shutil, subprocess, sys
+cloud = pathlib.Path(os.environ["CLOUD"])
+group, verb, *rest = sys.argv[3:]
+read = lambda name: (cloud / name).read_text().split()
+write = lambda name, *words: (cloud / name).write_text(" ".join(words))
+with open(cloud / "calls", "a") as calls:
+    print(f"{group}:{verb}", file=calls)
+if verb == "list":
+    now, *later = read("request") or [""]
+    if group == "tpu-vm":
+        print(*(["READY"] if now == "ACTIVE" else read("node")))
+    else:
+        print(now)
+        write("request", *(later or [now]))
+elif verb == "create":
+    assert "--node-id=pod" in rest and "--spot" in rest and "--runtime-version=v" in rest
+    if read("request") or "--accelerator-type=v5litepod-16" not in rest:
+        sys.exit("ERROR: INVALID_ARGUMENT")
+    write("request", "ACCEPTED", "WAITING_FOR_RESOURCES", "PROVISIONING", *read("ends_as"))
+elif verb == "delete":
+    assert read("request") in (["SUSPENDED"], ["FAILED"], [])
+    write("request"), write("node")
+elif read("request") != ["ACTIVE"] and read("node") != ["READY"]:
+    sys.exit("ERROR: the TPU is not ready")
+else:
+    drops, *later = read("drops") or ["0"]
+    write("drops", *later)
+    for home in sorted(cloud.glob("worker*")):
+        for _ in range(1 + int(drops)):
+            if verb == "scp":
+                [shutil.copy(name, home) for name in rest[:2]]
+            else:
+                shell = ["bash", "-c", rest[2].removeprefix("--command=")]
+                subprocess.run(shell, cwd=home, env=os.environ | {"HOME": str(home)}, check=True)
+    sys.exit(verb == "ssh" and drops == "9" and " poll " in rest[2])
 """
-# Ends each run with the next line of `statuses`. 255 is a preemption.
-PYTHON = """#!/usr/bin/env python3
-import json, pathlib, sys
-home = pathlib.Path.home()
-status, *later = (home / "statuses").read_text().split()
-(home / "statuses").write_text(" ".join(later))
-(home / "arguments").write_text(json.dumps(sys.argv[1:]))
-if status == "255":
-    (home / "state").write_text("PREEMPTED")
-sys.exit(int(status))
+# Ends each run as the next of `statuses` says. Worker 1 notices when worker 0 is preempted.
+PYTHON = """
+import json, os, pathlib, sys, time
+home, cloud = pathlib.Path.home(), pathlib.Path(os.environ["CLOUD"])
+with open(home / "runs", "a") as runs:
+    print(json.dumps(sys.argv[1:]), file=runs)
+status = (cloud / "statuses").read_text().split()[len((home / "runs").read_text().splitlines()) - 1]
+if status != "early":
+    print("To run in bfloat16 on tpu", flush=True)
+time.sleep(0.5)
+if status == "preempted" and home.name == "worker1":
+    (cloud / "node").write_text("PREEMPTED")
+    (cloud / "request").write_text("SUSPENDING SUSPENDED")
+print("error: no such file" if status == "1" else "")
+sys.exit({"preempted": 1, "early": 143}.get(status) or int(status))
 """
+
+
+def program(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!{sys.executable} -IS\n{text}")
+    path.chmod(0o755)
 
 
 @pytest.fixture
 def pod(tmp_path):
-    home, tree = tmp_path / "home", tmp_path / "tree"
-    programs = {"gcloud": GCLOUD, ".coins-jax/venv/bin/python": PYTHON}
-    for name, text in (programs | {".coins-jax/tools/bin/uv": "#!/bin/sh"}).items():
-        (home / name).parent.mkdir(parents=True, exist_ok=True)
-        (home / name).write_text(text)
-        (home / name).chmod(0o755)
+    cloud, tree = tmp_path / "cloud", tmp_path / "tree"
+    program(cloud / "gcloud", GCLOUD)
+    for worker in ("worker0", "worker1"):
+        program(cloud / worker / ".coins-jax/venv/bin/python", PYTHON)
+        program(cloud / worker / ".coins-jax/tools/bin/uv", "")
     shutil.copytree(ROOT / "launch", tree / "launch")
     for name in ("new file.py", "deleted.py", "secret", ".gitignore"):
         (tree / name).write_text("secret")
@@ -47,53 +89,74 @@ def pod(tmp_path):
         "git init -q && git add deleted.py && rm deleted.py", shell=True, cwd=tree, check=True
     )
 
-    def launch(*options, statuses="", state="READY", train=TRAIN):
-        (home / "statuses").write_text(statuses)
-        (home / "state").write_text(state)
-        (home / "calls").write_text("")
+    def launch(*options, train=TRAIN, **facts):
+        usual = dict.fromkeys(("statuses", "node", "request", "drops", "calls"), "")
+        for name, text in (usual | {"ends_as": "ACTIVE"} | facts).items():
+            (cloud / name).write_text(text)
         command = [tree / "launch/tpu_pod.sh", "--tpu=pod", "--zone=z", "--pause=0", *options, "--"]
-        env = os.environ | {"HOME": str(home), "PATH": f"{home}:{os.environ['PATH']}"}
+        env = os.environ | {"CLOUD": str(cloud), "PATH": f"{cloud}:{os.environ['PATH']}"}
         done = subprocess.run(
-            [*command, *train], env=env, capture_output=True, text=True, timeout=60
+            [*command, *train], env=env, capture_output=True, text=True, timeout=120
         )
-        return done, [call for call in (home / "calls").read_text().split() if call != "list"]
+        calls = (cloud / "calls").read_text().split()
+        done.changes = [call for call in calls if call.endswith(("create", "delete"))]
+        done.runs = [
+            [json.loads(line)[2:] for line in path.read_text().splitlines()]
+            for path in sorted(cloud.glob("worker*/runs"))
+        ]
+        return done
 
-    return launch, home
+    launch.cloud = cloud
+    return launch
 
 
-def test_the_tree_is_shipped_and_the_run_outlives_a_stop_and_a_preemption(pod):
-    launch, home = pod
-    done, calls = launch(
-        "--accelerator_type=v4-32",
-        "--version=v",
-        statuses="143 255 0",
-        train=["--redo=joint", *TRAIN],
-    )
+def test_the_run_outlives_stops_and_a_preemption_and_redoes_once(pod):
+    redo = ["--redo", "joint", *TRAIN]
+    done = pod(*SPOT, statuses="early 143 preempted 0", train=redo)
     assert done.returncode == 0, done.stderr
-    once = ["scp", "ssh", "ssh"]
-    assert calls == [*once, *once, "delete", "create", *once]
-    assert json.loads((home / "arguments").read_text()) == [
-        "launch/train.py",
-        "--distributed",
-        *TRAIN,
-    ]
-    assert sorted(os.listdir(home / ".coins-jax/tree")) == [".gitignore", "launch", "new file.py"]
+    assert done.changes == [f"queued-resources:{verb}" for verb in ("create", "delete", "create")]
+    # The first run was stopped before it had cleared anything.
+    assert done.runs == [[redo, redo, TRAIN, TRAIN]] * 2
+    assert "To run in" in (ROOT / "coins_jax/core/workflow/pipeline.py").read_text()
+    shipped = sorted(os.listdir(pod.cloud / "worker0/.coins-jax/tree"))
+    assert shipped == [".gitignore", "launch", "new file.py"]
 
 
-def test_a_users_error_is_not_retried_and_restarts_are_bounded(pod):
-    done, calls = pod[0](statuses="1 0")
-    assert (done.returncode, len(calls)) == (1, 3)
-    done, calls = pod[0]("--restarts=1", statuses="143 143 0")
-    assert (done.returncode, len(calls)) == (1, 6)
+def test_repeated_commands_and_lost_connections_start_one_run(pod):
+    done = pod(node="READY", statuses="0", drops="0 3 9 1")
+    assert done.returncode == 0, done.stderr
+    assert done.runs == [[TRAIN]] * 2
+    assert done.stdout.count("To run in") == 2
+
+
+def test_a_users_error_is_shown_and_not_retried(pod):
+    done = pod(node="READY", statuses="1 0")
+    assert (done.returncode, done.runs) == (1, [[TRAIN]] * 2)
+    assert "error: no such file" in done.stdout
+
+
+def test_restarts_are_bounded(pod):
+    done = pod("--restarts=1", node="READY", statuses="143 143 0")
+    assert (done.returncode, len(done.runs[0])) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("options", "facts", "message", "requests"),
+    [
+        ((), {"train": ["--workdir=runs/a"]}, "add --workdir=gs://", 0),
+        ((), {}, "no running TPU pod in z", 0),
+        ((), {"node": "PREEMPTED"}, "no running TPU pod in z", 0),
+        (("--accelerator_type=v9", "--version=v"), {}, "cannot be requested", 1),
+        (SPOT, {"ends_as": "FAILED"}, "the request has failed", 1),
+    ],
+)
+def test_what_cannot_come_right_is_not_waited_for(pod, options, facts, message, requests):
+    done = pod(*options, **facts)
+    assert (done.returncode, len(done.changes)) == (1, requests)
+    assert message in done.stderr
 
 
 def test_a_dry_run_prints_and_calls_nothing(pod):
-    launch, home = pod
-    done, _ = launch("--dry_run", "--accelerator_type=v4-32", "--version=v")
+    done = pod("--dry_run", *SPOT)
     assert [line.split()[4] for line in done.stdout.splitlines()] == ["create", "scp", "ssh", "ssh"]
-    assert not (home / "calls").read_text()
-
-
-def test_a_local_workdir_or_an_absent_tpu_is_refused(pod):
-    assert "add --workdir=gs://" in pod[0](train=["--workdir=runs/a"])[0].stderr
-    assert "there is no TPU pod in z" in pod[0](state="")[0].stderr
+    assert not (pod.cloud / "calls").read_text()

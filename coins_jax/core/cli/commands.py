@@ -1,7 +1,7 @@
 """`train` and `selfcheck`, which are the same for both systems. Importing this imports JAX."""
 
 import argparse
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from etils.epath import Path
@@ -25,10 +25,12 @@ def train(
     args: argparse.Namespace, build: Build, show: Callable[[Mapping[str, Any], Path], None]
 ) -> None:
     if args.dry_run:
-        print(*dry_run.report(build, args.values, args.workdir, args.devices), sep="\n")
+        target = dry_run.Target(args.accelerator, args.devices)
+        plan = dry_run.plan(
+            build, args.values, args.workdir, target, redo=args.redo, reuse=args.reuse
+        )
+        print(*plan.lines(), sep="\n")
         return
-    if args.devices:
-        raise UserError("--devices is for --dry_run only; a run uses all devices that JAX sees")
     _join_hosts(args)
     pipeline = build(args.values, args.workdir, 0)
     with hosts.catching_sigterm():
@@ -40,6 +42,6 @@ def train(
         print(f"\nCurves, scores and every test item are in {args.workdir / REPORT}")
 
 
-def check(args: argparse.Namespace, build: Build, *more: Callable[[], selfcheck.Finding]) -> None:
+def check(args: argparse.Namespace, build: Build, more: Iterable[selfcheck.Finding] = ()) -> None:
     _join_hosts(args)
     selfcheck.run(build, args.values, args.workdir, more)

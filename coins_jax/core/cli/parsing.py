@@ -15,7 +15,7 @@ from etils.epath import Path
 
 from coins_jax.core import configs
 from coins_jax.core.config_files import read_config
-from coins_jax.core.errors import Stopped, UserError
+from coins_jax.core.errors import Stopped, UserError, out_of_memory
 from coins_jax.core.io import files
 from coins_jax.core.progress import log_beside_bars
 from coins_jax.core.workflow.outputs import destination
@@ -59,7 +59,7 @@ class Commands:
         train = self.add("train", "Run the pipeline, or continue it.")
         train.epilog = "Any setting can be changed with --config.KEY=VALUE."
         train.add_argument(
-            "--config", required=True, help=f"FILE[:paper|:tiny]; {system} is the shipped one"
+            "--config", required=True, help=f"FILE[:PRESET[,PRESET]]; {system} is the shipped one"
         )
         train.add_argument(
             "--workdir", type=path, default=f"runs/{system}", help="default: %(default)s"
@@ -68,10 +68,6 @@ class Commands:
         train.add_argument(
             "--shared", type=path, metavar="FOLDER", help="where runs share their finished stages"
         )
-        train.add_argument(
-            "--dry_run", action="store_true", help="only report parameters, steps and memory"
-        )
-        train.add_argument("--devices", type=int, default=0, help="how many a dry run plans for")
 
         sweep = self.add("sweep", "Run a table's methods with several seeds, and write the table.")
         sweep.epilog = "--config.KEY=VALUE changes a setting of every run."
@@ -91,6 +87,12 @@ class Commands:
             command.add_argument(
                 "--reuse", action="store_true", help="keep stages that older code ran"
             )
+            plans = command.add_argument_group("planning")
+            plans.add_argument(
+                "--dry_run", action="store_true", help="only report memory, padding and time"
+            )
+            plans.add_argument("--accelerator", default="", help="to plan for, as h100 or v5e-16")
+            plans.add_argument("--devices", type=int, default=0, help="how many to plan for")
 
         check = self.add("selfcheck", "Test this machine's arithmetic, sharding and checkpoints.")
         check.add_argument(
@@ -135,6 +137,9 @@ class Commands:
     def parse(self, argv: Sequence[str] | None) -> argparse.Namespace:
         """The flags. For `train`, `values` is the config with its overrides, by dotted key."""
         args, rest = self.parser.parse_known_args(argv)
+        if args.command in ("train", "sweep") and not args.dry_run:
+            for flag in (name for name in ("accelerator", "devices") if getattr(args, name)):
+                raise UserError(f"--{flag} is for --dry_run only; a run uses all that JAX sees")
         if args.command == "train":
             args.values = read_config(args.config, _overrides(rest))
             if "rows" in args.values:
@@ -176,7 +181,9 @@ def exit_status(command: Callable[[], dict[str, Any] | None]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     try:
-        if (result := command()) is not None:
+        with out_of_memory("this command", "use a smaller model, or a larger or idle device"):
+            result = command()
+        if result is not None:
             print(json.dumps(result, indent=2))
         sys.stdout.flush()
     except BrokenPipeError:

@@ -10,7 +10,7 @@ from etils.epath import Path
 
 from coins_jax.core.errors import UserError
 from coins_jax.core.io import files
-from coins_jax.core.io.datasets import SPLITS
+from coins_jax.core.io.datasets import SPLITS, file_format
 
 Text, Texts = tfds.features.Text(), tfds.features.Sequence(tfds.features.Text())
 Example = dict[str, Any]
@@ -28,7 +28,7 @@ class FromFiles(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # typ
     )
 
     def __init__(self, **options: Any):
-        super().__init__(**{"file_format": "array_record"} | options)
+        super().__init__(**{"file_format": file_format()} | options)
 
     @abc.abstractmethod
     def read(self, path: str) -> Iterator[Example]: ...

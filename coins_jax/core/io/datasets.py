@@ -3,15 +3,19 @@
 import contextlib
 import functools
 import importlib.metadata
+import importlib.util
+import itertools
 import json
 import re
 import sys
 import tempfile
+from collections.abc import Iterable
 from typing import Any
 
 from etils.epath import Path
 
 from coins_jax.core.errors import UserError
+from coins_jax.core.io import files
 
 PREFIX = "tfds:"
 # Builders register under their name in this group, so that only the one in use is imported.
@@ -24,9 +28,9 @@ def for_split(path: str, split: str) -> str:
     return f"{path}@{SPLITS[split]}" if path.startswith(PREFIX) and "@" not in path else path
 
 
-@functools.cache
-def _scratch() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory()
+def file_format() -> str:
+    """One that TFDS reads without TensorFlow. array_record is built for Linux alone."""
+    return "array_record" if importlib.util.find_spec("array_record") else "parquet"
 
 
 def _plain(value: Any) -> Any:
@@ -41,7 +45,7 @@ def _prepared(name: str) -> Any:
     for module in [entry.module for entry in entries] or ["tensorflow_datasets.text"]:
         importlib.import_module(module)
     try:
-        builder = tfds.builder(name, file_format="array_record")
+        builder = tfds.builder(name, file_format=file_format())
     except tfds.core.DatasetNotFoundError as error:
         own = ", ".join(sorted(importlib.metadata.entry_points(group=GROUP).names))
         raise UserError(f"{PREFIX}{name}: no such set; use {own} or one of TFDS's") from error
@@ -53,10 +57,20 @@ def _prepared(name: str) -> Any:
     return builder
 
 
+def _examples(builder: Any, split: str) -> Iterable[Any]:
+    source = builder.as_data_source(split)
+    if file_format() == "array_record":
+        return source
+    # TFDS's Parquet reader gives whole files, whatever slice the split names.
+    parts = builder.info.splits[split].file_instructions
+    wanted = (0 <= at - p.skip < p.take for p in parts for at in range(p.examples_in_shard))
+    return itertools.compress(source, wanted)
+
+
 @functools.cache
 def as_file(path: str) -> Path:
     name, _, split = path.removeprefix(PREFIX).partition("@")
-    file = Path(tempfile.mkdtemp(dir=_scratch().name), re.sub(r"\W+", "-", path) + ".jsonl")
+    file = Path(tempfile.mkdtemp(dir=files.scratch().name), re.sub(r"\W+", "-", path) + ".jsonl")
     try:
         builder = _prepared(name)
         splits = list(builder.info.splits)
@@ -65,7 +79,7 @@ def as_file(path: str) -> Path:
                 f"{path}: its splits are {', '.join(splits)}; write {PREFIX}{name}@SPLIT"
             )
         with file.open("w") as lines:
-            for example in builder.as_data_source(split or splits[0]):
+            for example in _examples(builder, split or splits[0]):
                 print(json.dumps(example, default=_plain, ensure_ascii=False), file=lines)
     except UserError:
         raise

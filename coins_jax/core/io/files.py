@@ -1,12 +1,15 @@
 """Files on disk or at gs://: written so that a reader never sees half of one, and fingerprinted."""
 
 import contextlib
+import dataclasses
+import functools
 import hashlib
 import json
 import os
 import pathlib
 import shutil
-from collections.abc import Iterable, Iterator
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TextIO, cast
 
@@ -16,6 +19,8 @@ from coins_jax.core.errors import UserError
 
 # No other program gives its files this ending.
 _DRAFT = ".coins-jax-draft"
+# The bytes from which a file is not read whole without need.
+LARGE = 2**26
 
 
 def is_remote(path: PathLike) -> bool:
@@ -27,6 +32,8 @@ def named(path: PathLike) -> Path:
     if is_remote(path):
         import fsspec.config
 
+        # With TensorFlow installed etils would use its gfile, whose files lack `readinto`.
+        os.environ.setdefault("EPATH_USE_TF", "false")
         # Orbax and other hosts write to a bucket too, so its listings may not be cached.
         fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
     return Path(path).expanduser()
@@ -37,13 +44,21 @@ def real(path: PathLike) -> Path:
     return named(path) if is_remote(path) else Path(os.path.realpath(named(path)))
 
 
+@functools.cache
+def scratch() -> tempfile.TemporaryDirectory[str]:
+    """A folder that lasts as long as the process."""
+    return tempfile.TemporaryDirectory()
+
+
 def local(path: PathLike) -> pathlib.Path:
     """The file itself or a temporary copy of it, for libraries that read from disk only."""
     if not is_remote(path):
         return pathlib.Path(path)
     import fsspec
 
-    return pathlib.Path(fsspec.open_local(f"simplecache::{path}"))
+    # Under its own name, which tells readers its format.
+    options = {"same_names": True, "cache_storage": tempfile.mkdtemp(dir=scratch().name)}
+    return pathlib.Path(fsspec.open_local(f"simplecache::{path}", simplecache=options))
 
 
 def children(folder: Path) -> list[Path]:
@@ -145,19 +160,38 @@ def read_with_checksum(path: Path) -> Any:
     return None
 
 
+def _digest(path: PathLike) -> str:
+    with Path(path).open("rb") as file:
+        return hashlib.file_digest(cast(Any, file), "sha256").hexdigest()
+
+
 def digests(paths: Iterable[PathLike]) -> list[str]:
     """Each file's SHA-256."""
-
-    def digest(path: PathLike) -> str:
-        with Path(path).open("rb") as file:
-            return hashlib.file_digest(cast(Any, file), "sha256").hexdigest()
-
     with ThreadPoolExecutor(8) as threads:
-        return list(threads.map(digest, paths))
+        return list(threads.map(_digest, paths))
 
 
 def hash_files(paths: Iterable[PathLike]) -> str:
     return hash_texts(digests(paths))
+
+
+@dataclasses.dataclass
+class Digests:
+    """Knows a large file again by its path, size and time of change."""
+
+    of_large_files: dict[str, str]
+
+    def hash_files(self, paths: Sequence[Path]) -> str:
+        def digest(path: Path) -> str:
+            if (found := path.stat()).length < LARGE:
+                return _digest(path)
+            stamp = hash_texts([ascii(real(path)), str(found.length), str(found.mtime)])
+            if stamp not in self.of_large_files:
+                self.of_large_files[stamp] = _digest(path)
+            return self.of_large_files[stamp]
+
+        with ThreadPoolExecutor(8) as threads:
+            return hash_texts(threads.map(digest, paths))
 
 
 def hash_texts(texts: Iterable[str]) -> str:

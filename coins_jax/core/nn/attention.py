@@ -5,27 +5,15 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
+from coins_jax.core.nn import cudnn
 from coins_jax.core.nn.layers import MASKED, Dropout, einsum
-from coins_jax.core.parallel.mesh import backend, shard_rows, target
+from coins_jax.core.parallel.mesh import shard_rows
 
 Heads = Float[Array, "rows heads length size"]
 Weights = Float[Array, "rows heads q kv"]
 Mask = Bool[Array, "rows q kv"]
-
-
-def _cudnn_fuses(dtype: str, head_size: int) -> bool:
-    if (
-        target.value
-        or backend() != "gpu"
-        or dtype != "bfloat16"
-        or head_size not in range(8, 129, 8)
-    ):
-        return False
-    # AMD's GPUs report a name, not a number, and have no cuDNN.
-    capability = jax.local_devices()[0].compute_capability
-    return capability[0].isdigit() and float(capability) >= 8
 
 
 def attention(
@@ -35,29 +23,25 @@ def attention(
     mask: Mask,
     dtype: str,
     dropout: Dropout,
-    ends: Int[Array, " rows"] | None = None,
 ) -> Float[Array, "rows q heads size"]:
-    """Scaled dot-product attention where `mask` is true, which it is at no key from `ends` on.
+    """Scaled dot-product attention where `mask` is true.
 
     Neighbouring query heads may share a head of keys and values (Ainslie et al., 2023).
     """
     query, key, value = (shard_rows(part, split=2) for part in (query, key, value))
-    # cuDNN's own dropout could not be repeated after an interruption.
-    if dropout.seeds is None and _cudnn_fuses(dtype, query.shape[-1]):
-        query, key, value = (part.astype(dtype) for part in (query, key, value))
-        fused = jax.nn.dot_product_attention(
-            query,
-            key,
-            value,
-            mask=mask[:, None],
-            key_value_seq_lengths=ends,
-            implementation="cudnn",
-        )
-        return fused.astype(jnp.float32)
-    key, value = (part.repeat(query.shape[2] // part.shape[2], axis=2) for part in (key, value))
+    (rows, queries, heads, size), keys = query.shape, key.shape[1]
+    kept = dropout(jnp.ones((rows, heads, queries, keys)))
+    if queries % 2 == keys % 2 == 0 and cudnn.serves(dtype, size):
+        if dropout.seeds is None:
+            return cudnn.attention(query, key, value, mask[:, None])
+        # cuDNN's own dropout could not be repeated after an interruption. So each key stands
+        # twice, the second time with a value of zero, and a query that drops it sees that one.
+        both = jnp.concatenate([mask[:, None] & (kept > 0), mask[:, None] & (kept == 0)], axis=3)
+        key, value = jnp.hstack([key, key]), jnp.hstack([value, jnp.zeros_like(value)])
+        return cudnn.attention(query, key, value, both) / (1 - dropout.rate)
+    key, value = (part.repeat(heads // part.shape[2], axis=2) for part in (key, value))
     query, key, value = (part.swapaxes(1, 2) for part in (query, key, value))
-    kept = dropout(jnp.ones((*query.shape[:3], key.shape[2])))
-    return _attend(dtype, query / math.sqrt(query.shape[-1]), key, value, mask, kept).swapaxes(1, 2)
+    return _attend(dtype, query / math.sqrt(size), key, value, mask, kept).swapaxes(1, 2)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

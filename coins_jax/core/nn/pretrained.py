@@ -51,34 +51,53 @@ def pinned(reference: Mapping[str, str]) -> str:
     return ("{model}@{revision}" if is_on_hub(reference) else "{model}").format(**reference)
 
 
-def find_file(model: str, name: str) -> Path | None:
-    """The local path of one of the model's files, downloaded if need be; None if it has none."""
+def find_file(model: str, *names: str) -> Path | None:
+    """The local path of the first of these files that the model has, downloaded if need be."""
     if (folder := files.named(model)).is_dir():
-        return files.local(folder / name) if (folder / name).is_file() else None
+        found = (folder / name for name in names if (folder / name).is_file())
+        return next(map(files.local, found), None)
 
     import huggingface_hub as hub
 
-    repository, _, revision = model.partition("@")
-    try:
-        return Path(hub.hf_hub_download(repository, name, revision=revision or None))
-    except hub.errors.RemoteEntryNotFoundError:
-        return None
-    except (OSError, ValueError) as error:
-        # Offline, the cache still knows which files the hub said it lacks.
-        if isinstance(error, hub.errors.LocalEntryNotFoundError) and hub.try_to_load_from_cache(
-            repository, name, revision=revision or None
-        ):
-            return None
-        raise UserError(
-            f"model={model} is not a folder, and the Hugging Face hub did not serve it "
-            f"({type(error).__name__}); check the name and the network, or name a local folder"
-        ) from error
+    (repository, _, revision), failure = model.partition("@"), None
+    for name in names:
+        try:
+            return Path(hub.hf_hub_download(repository, name, revision=revision or None))
+        except hub.errors.RemoteEntryNotFoundError:
+            pass
+        except hub.errors.LocalEntryNotFoundError as error:
+            # Offline, a later name may be in the cache, which also knows of some files that the
+            # hub lacks.
+            if not hub.try_to_load_from_cache(repository, name, revision=revision or None):
+                failure = error
+        except (OSError, ValueError) as error:
+            raise _not_served(model, error) from error
+    if failure:
+        raise _not_served(model, failure) from failure
+    return None
 
 
-def require_file(model: str, name: str) -> Path:
-    if path := find_file(model, name):
+def _not_served(model: str, error: Exception) -> UserError:
+    return UserError(
+        f"model={model} is not a folder, and the Hugging Face hub did not serve it "
+        f"({type(error).__name__}); check the name and the network, or name a local folder"
+    )
+
+
+def tokenizer_files(model: str, *, byte_level: bool) -> list[Path]:
+    """tokenizer.json, or else vocab.json and merges.txt, or else vocab.txt and its options."""
+    first = require_file(model, "tokenizer.json", "vocab.json" if byte_level else "vocab.txt")
+    if first.name == "tokenizer.json":
+        return [first]
+    if byte_level:
+        return [first, require_file(model, "merges.txt")]
+    return [first, *filter(None, [find_file(model, "tokenizer_config.json")])]
+
+
+def require_file(model: str, *names: str) -> Path:
+    if path := find_file(model, *names):
         return path
-    raise UserError(f"model={model} has no {name}; name a model saved by `save_pretrained`")
+    raise UserError(f"model={model} has no {names[-1]}; name a model saved by `save_pretrained`")
 
 
 def read_config(model: str, families: Collection[str]) -> tuple[Path, dict[str, Any]]:
@@ -116,13 +135,12 @@ def require_rows(model: str, last_id: int, rows: int) -> None:
 
 def weight_files(model: str) -> list[Path]:
     """The safetensors files. Pickled checkpoints are never opened."""
-    if whole := find_file(model, "model.safetensors"):
-        paths = [whole]
-    elif index := find_file(model, "model.safetensors.index.json"):
-        shards = set(json.loads(index.read_bytes())["weight_map"].values())
-        paths = [require_file(model, shard) for shard in sorted(shards)]
-    else:
+    if not (found := find_file(model, "model.safetensors", "model.safetensors.index.json")):
         raise UserError(f"model={model} has no model.safetensors; save it again in that format")
+    paths = [found]
+    if found.suffix == ".json":
+        shards = set(files.read_json(found)["weight_map"].values())
+        paths = [require_file(model, shard) for shard in sorted(shards)]
     for path in paths:
         try:
             safetensors.safe_open(path, "numpy")

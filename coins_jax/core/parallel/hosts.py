@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -74,13 +75,34 @@ def connect(coordinator: str | None, processes: int | None, process_id: int | No
             f"cannot join the other hosts ({error}); outside a TPU pod or Slurm job, give "
             "--coordinator=HOST:PORT, --num_processes=N and a --process_id from 0 to N-1"
         ) from error
+    _this.client, _this.index = global_state.client, global_state.process_id
+    _take_gpus()
+    # A TPU pod numbers its hosts in its own way.
     _this.index, _this.count = jax.process_index(), jax.process_count()
-    _this.client = global_state.client
     if jax.default_backend() == "cpu":
         # Read back from the cache, a CPU program's collectives across hosts can deadlock.
         jax.config.update("jax_enable_compilation_cache", False)
     for package in () if is_leader() else ("coins_jax", "erec_jax"):
         logging.getLogger(package).setLevel(logging.ERROR)
+
+
+def _take_gpus() -> None:
+    """JAX would take the GPU of a Slurm task's local number, or else all, whatever it can see."""
+    import jax
+
+    from coins_jax.core.parallel import gpus
+
+    views = each(gpus.view)
+    shares = [gpus.share(views, index) for index in range(len(views))]
+    if os.environ.get("JAX_LOCAL_DEVICE_IDS") or jax.config.values["jax_platforms"] == "cpu":
+        return
+    if [] in shares:
+        raise UserError(
+            f"process {shares.index([])} is left without a GPU; start one process for each GPU or "
+            "for each node, or set JAX_PLATFORMS=cpu"
+        )
+    if mine := shares[_this.index]:
+        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, mine)))
 
 
 def _request_stop(*_: object) -> None:

@@ -1,36 +1,50 @@
 """The device mesh, and where parameters, batches and activations lie on it."""
 
+import collections
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree, Shaped
 
 from coins_jax.core.configs import Range
 from coins_jax.core.errors import UserError
+from coins_jax.core.parallel.accelerators import Chip
 
 AXES = ("data", "fsdp", "tensor")
 ROWS = AXES[:2]
 
 # `with target("tpu")` shapes programs for a backend that this machine need not have.
 target = jax.make_user_context(None)
+# The chip that a plan is for.
+_imagined = jax.make_user_context(None)
+
+
+@contextlib.contextmanager
+def imagining(chip: Chip) -> Iterator[None]:
+    with target(chip.backend), _imagined(chip):
+        yield
 
 
 def backend() -> str:
     return target.value or jax.default_backend()
 
 
-def device_memory() -> int:
-    """The bytes that JAX may take of one of this machine's accelerators, or 0."""
-    return (
-        0 if target.value else (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)
-    )
+def device_memory() -> float:
+    """The bytes that JAX may take of one accelerator, or infinity if they are not known."""
+    if target.value:
+        return _imagined.value.memory if _imagined.value else math.inf
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    # In whole gigabytes, so that hosts with the same devices choose the same shapes.
+    return max(limit // 1e9, 1) * 1e9 if limit else math.inf
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,8 +80,31 @@ class MeshShape:
 
 def make_mesh(shape: MeshShape, devices: int = 0) -> Mesh | AbstractMesh:
     """A mesh of all hosts' devices or, to plan with, of a number of imagined `devices`."""
-    make: Any = AbstractMesh if devices else jax.make_mesh
-    return make(shape.sizes(devices or jax.device_count()), AXES, (AxisType.Auto,) * len(AXES))
+    if devices:
+        return AbstractMesh(shape.sizes(devices), AXES, (AxisType.Auto,) * len(AXES))
+    return Mesh(arrange(shape, jax.devices()), AXES)
+
+
+def arrange(shape: MeshShape, devices: Sequence[jax.Device]) -> np.ndarray:
+    """The devices along the axes, so that the axes that send the most get the fastest links.
+
+    A GPU node is a slice, as is each part of a multislice TPU. The links between slices are slow,
+    so the data axis crosses them if it can, and the tensor axis only if it must.
+    """
+    sizes = shape.sizes(len(devices))
+    slices = collections.Counter(getattr(device, "slice_index", 0) for device in devices)
+    if len({*slices.values()}) > 1:
+        # Nodes with unequal numbers of GPUs form no grid.
+        return np.reshape(np.array(devices), sizes)
+    if len(slices) == 1:
+        return mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
+    across: list[int] = []
+    for size in sizes:
+        across.append(math.gcd(size, len(slices) // math.prod(across)))
+    within = [size // count for size, count in zip(sizes, across, strict=True)]
+    return mesh_utils.create_hybrid_device_mesh(
+        within, across, devices, allow_split_physical_axes=True
+    )
 
 
 def mesh_of(devices: list[jax.Device]) -> Mesh:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 import jax
@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh, Mesh
 from jaxtyping import Array, Float, Int, PyTree
 
 from coins_jax.core.configs import Amount, Count
+from coins_jax.core.errors import out_of_memory
 from coins_jax.core.parallel.mesh import (
     MeshShape,
     backend,
@@ -23,6 +24,10 @@ from coins_jax.core.parallel.mesh import (
     row_sharding,
 )
 from coins_jax.core.training.batching import bucket
+
+# On an accelerator, starting a microbatch and summing its gradients take as long as so many rows.
+MICROBATCH_COST = 6
+REMEDY = "lower --config.rows_per_device, set --config.remat=true, or raise --config.mesh.fsdp"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -72,17 +77,28 @@ def into_microbatches(rows: PyTree, microbatch_size: int, max_rows: int) -> Micr
     )
 
 
-def microbatch_rows(hardware: Hardware, params: PyTree, usual_rows: int, cpu_rows: int) -> int:
+def microbatch_rows(hardware: Hardware, batches: Sequence[int], cpu_rows: int, most: float) -> int:
+    """For batches of so many rows, on accelerators that each have room for `most`."""
     groups = row_groups(hardware.mesh)
-    needed = max(1, math.ceil(usual_rows / groups))
+    needed = np.maximum(1, np.ceil(np.divide(batches, groups))).astype(int)
     if backend() == "cpu":
-        return groups * (hardware.rows_per_device or min(cpu_rows, needed))
+        return groups * (hardware.rows_per_device or min(cpu_rows, int(needed.max())))
+
+    def cost(rows: int) -> float:
+        return float(np.ceil(needed / rows).sum() * (rows + MICROBATCH_COST))
+
+    sizes = range(1, max(1, int(min(most, needed.max()))) + 1)
+    return groups * (hardware.rows_per_device or min(sizes, key=cost))
+
+
+def scoring_rows(hardware: Hardware, params: PyTree, count: int, cpu_rows: int) -> int:
+    """The rows of a microbatch that needs no gradient."""
     # 16 rows of GPT-2 small are safe in 16 GB, and more memory or a smaller model allows more.
     room = device_memory() / (8 * sum(array.size for array in jax.tree.leaves(params)))
-    microbatches = math.ceil(needed / np.clip(int(room), 16, 128))
-    return groups * (hardware.rows_per_device or math.ceil(needed / microbatches))
+    return microbatch_rows(hardware, [bucket(count, 1)], cpu_rows, np.clip(room, 16, 128))
 
 
+@out_of_memory("scoring", REMEDY)
 def map_rows(
     function: Callable[[PyTree, PyTree], Float[Array, "rows ..."]],
     params: PyTree,
@@ -92,9 +108,7 @@ def map_rows(
 ) -> Float[np.ndarray, "rows ..."]:
     """A jitted function of parameters and rows, over any number of rows, a microbatch at a time."""
     count, mesh = row_count(rows), hardware.mesh
-    microbatches = into_microbatches(
-        rows, microbatch_rows(hardware, params, bucket(count, 1), cpu_rows), count
-    )
+    microbatches = into_microbatches(rows, scoring_rows(hardware, params, count, cpu_rows), count)
     outputs = []
     for index in range(microbatches.used):
         part = place(

@@ -66,7 +66,7 @@ def map_items[Item, Result](
         return {index: result for _, shard in read(folder) for index, result in shard}
 
     done = finished()
-    rows, batches = sorted_batches(items, size, batch_size, done)
+    rows, batches = sorted_batches(items, size, batch_size, done, hosts.count())
     with progress(folder.name, len(items), unit, done=len(done)) as bar:
 
         def shard(indices: Sequence[int]) -> list[tuple[int, Result]]:

@@ -3,10 +3,11 @@
 import argparse
 import dataclasses
 import logging
+import pkgutil
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from coins_jax.core import config_files, configs
@@ -15,6 +16,7 @@ from coins_jax.core.io import files
 from coins_jax.core.reporting.statistics import Scorer
 from coins_jax.core.sweeps import formats, plan, table
 from coins_jax.core.sweeps.plan import Job, Plan
+from coins_jax.core.workflow.stages import Stage
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +41,8 @@ def sweep(
     # A mistyped key stops the sweep before its first run.
     wanted = {job.workdir: resolved(planned.config, job.overrides) for job in planned.all_jobs}
     mine = [] if args.table_only else planned.all_jobs[args.index :: args.machines]
+    if args.dry_run:
+        return _dry_run(args, planned, mine)
     failed = []
     for number, job in enumerate(mine, start=1):
         logger.info("\nRun %d of %d: %s", number, len(mine), job.workdir)
@@ -57,6 +61,40 @@ def sweep(
             f"{len(failed)} of {len(mine)} runs failed, the first in {failed[0]}; "
             "mend what its error above names, and run the same command again"
         )
+
+
+def _dry_run(args: argparse.Namespace, planned: Plan, jobs: Sequence[Job]) -> None:
+    """Plans each row's first run, and any other that has begun. Its other seeds are alike."""
+    # Late, because the sweep itself must leave the devices to its runs.
+    from coins_jax.core.parallel.loads import duration
+    from coins_jax.core.workflow import dry_run
+
+    build = pkgutil.resolve_name(f"{planned.system}_jax.pipeline.assembly:build")
+    target, seconds = dry_run.Target(args.accelerator, args.devices), 0.0
+    fresh: dict[object, dry_run.Plan] = {}
+    for job in jobs:
+        if (found := fresh.get(job.workdir.parent)) and not job.workdir.exists():
+            shared = [] if planned.reseeds_all else [p for p in found.pending if _any_seed(p.stage)]
+            seconds += sum(each.seconds or 0 for each in found.pending if each not in shared)
+            continue
+        values = config_files.read_config(planned.config, job.overrides)
+        try:
+            found = dry_run.plan(build, values, job.workdir, target, reuse=args.reuse)
+        except UserError as error:
+            raise UserError(f"the run in {job.workdir}: {error}") from error
+        print(f"== {job.workdir}", *found.lines(), "", sep="\n", flush=True)
+        seconds += sum(each.seconds or 0 for each in found.pending)
+        if not job.workdir.exists():
+            fresh[job.workdir.parent] = found
+    for name, reason in planned.left_out.items():
+        print(f"Left out: {name} ({reason})")
+    is_timed = args.accelerator or not args.devices
+    total = f": {duration(seconds)} (estimate), or less if rows share stages" * bool(is_timed)
+    print(f"{len(jobs)} run(s){total}")
+
+
+def _any_seed(stage: Stage) -> bool:
+    return "seed" in stage.ignores
 
 
 def _train(planned: Plan, job: Job, reuse: bool) -> bool:

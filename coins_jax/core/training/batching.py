@@ -73,10 +73,21 @@ def draw[Item](items: Sequence[Item], keys: Sequence[str], count: int, seed: int
 
 
 def sorted_batches[Item](
-    items: Sequence[Item], size: Callable[[Item], Any], batch_size: int, done: Collection[int] = ()
+    items: Sequence[Item],
+    size: Callable[[Item], Any],
+    batch_size: int,
+    done: Collection[int] = (),
+    hosts: int = 1,
 ) -> tuple[int, list[list[int]]]:
-    """The rows to fill each batch up to, and batches of the indices not `done`, by size."""
-    rows = min(batch_size, bucket(len(items), 4 if len(items) > 1 else 1))
+    """The rows to fill each batch up to, and batches of the indices not `done`, by size.
+
+    Large batches shrink so that the hosts get equal shares, and the last is nearly full.
+    """
+    batches = round_up(max(1, len(items)) / batch_size, hosts)
+    rows = bucket(math.ceil(len(items) / batches), 4 if len(items) > 1 else 1)
+    if rows > 64:
+        rows = round_up(len(items) / batches, rows // 8)
+    rows = min(batch_size, rows)
     waiting = (index for index in range(len(items)) if index not in done)
     return rows, list(windows(sorted(waiting, key=lambda index: size(items[index])), rows))
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
-from coins_jax.core.configs import Amount, Positive, Range
+from coins_jax.core.configs import Amount, Positive, Range, Share
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +18,8 @@ class Training:
     learning_rate: Amount
     weight_decay: Amount
     clip_norm: Annotated[float, Range(1e-6)]
+    # The share of the steps over which the rate rises.
+    warmup: Share = dataclasses.field(default=0.0, kw_only=True)
 
 
 def _decays(params: PyTree) -> PyTree:
@@ -25,14 +27,18 @@ def _decays(params: PyTree) -> PyTree:
     return jax.tree.map_with_path(lambda path, _: path[-1].key not in ("bias", "scale"), params)
 
 
-def _descend(training: Training, steps: int, warmup: float) -> list[optax.GradientTransformation]:
-    """Decoupled weight decay, and a rate that falls to zero but for a rise over `warmup` of it."""
+def _rise(training: Training, steps: int, step: ArrayLike) -> Array:
+    # The present step counts too, so that the first one learns.
+    return jnp.minimum((jnp.asarray(step) + 1) / max(training.warmup * steps, 1), 1)
+
+
+def _descend(training: Training, steps: int) -> list[optax.GradientTransformation]:
+    """Decoupled weight decay, and a rate that falls to zero but for its rise in the warm-up."""
 
     def rate(step: ArrayLike) -> Array:
         done = jnp.asarray(step) / steps
-        # The rise counts the present step too, so that the first one learns.
-        rising = jnp.minimum((done + 1 / steps) / (warmup or 1), 1)
-        return training.learning_rate * jnp.where(done < warmup, rising, 1 - done)
+        share = jnp.where(done < training.warmup, _rise(training, steps, step), 1 - done)
+        return training.learning_rate * share
 
     return [
         optax.add_decayed_weights(training.weight_decay, _decays),
@@ -40,15 +46,15 @@ def _descend(training: Training, steps: int, warmup: float) -> list[optax.Gradie
     ]
 
 
-def adam(training: Training, steps: int, warmup: float = 0) -> optax.GradientTransformation:
+def adam(training: Training, steps: int) -> optax.GradientTransformation:
     """AdamW, with the global norm of the gradient clipped."""
     return optax.chain(
         optax.clip_by_global_norm(training.clip_norm),
-        optax.chain(optax.scale_by_adam(), *_descend(training, steps, warmup)),
+        optax.chain(optax.scale_by_adam(), *_descend(training, steps)),
     )
 
 
-def bert_adam(training: Training, steps: int, warmup: float) -> optax.GradientTransformation:
+def bert_adam(training: Training, steps: int) -> optax.GradientTransformation:
     """BERT's first PyTorch optimiser: no bias correction, and each tensor is clipped alone."""
 
     def clip(gradient: Array) -> Array:
@@ -63,9 +69,7 @@ def bert_adam(training: Training, steps: int, warmup: float) -> optax.GradientTr
         square = optax.tree.update_moment(clipped, moments[1], 0.999, 2)
         return jax.tree.map(lambda m, v: m / (jnp.sqrt(v) + 1e-6), mean, square), (mean, square)
 
-    return optax.chain(
-        optax.GradientTransformation(start, update), *_descend(training, steps, warmup)
-    )
+    return optax.chain(optax.GradientTransformation(start, update), *_descend(training, steps))
 
 
 class _Plateau(NamedTuple):
@@ -88,7 +92,8 @@ def momentum_sgd(training: Training, steps_per_epoch: int) -> optax.GradientTran
         ends_epoch = step % steps_per_epoch == 0
         factor = jnp.where(ends_epoch & (losses[3] > losses[:3].max()), 0.95, 1)
         losses = jnp.where(ends_epoch, jnp.append(losses[1:], 0), losses)
-        scaled = optax.tree.scale(-training.learning_rate * state.scale, updates)
+        rise = _rise(training, training.epochs * steps_per_epoch, state.step)
+        scaled = optax.tree.scale(-training.learning_rate * rise * state.scale, updates)
         return scaled, _Plateau(step, state.scale * factor, losses)
 
     return optax.chain(

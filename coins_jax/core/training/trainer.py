@@ -7,6 +7,7 @@ gradient clipping and its own optimiser state. Frozen parameters are held once f
 import dataclasses
 import functools
 import logging
+import math
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -19,14 +20,22 @@ import optax
 from etils.epath import Path
 from jaxtyping import Array, Bool, Float, Int, Key, PyTree
 
-from coins_jax.core.errors import Stopped
+from coins_jax.core.errors import Stopped, out_of_memory
 from coins_jax.core.nn import kernels, parameters
 from coins_jax.core.nn.layers import cast_kernels
 from coins_jax.core.nn.precision import matmul_speed
 from coins_jax.core.nn.work import Work
 from coins_jax.core.parallel import hosts
-from coins_jax.core.parallel.mesh import place, replicated, row_sharding, state_shardings
+from coins_jax.core.parallel.loads import bytes_of
+from coins_jax.core.parallel.mesh import (
+    device_memory,
+    place,
+    replicated,
+    row_sharding,
+    state_shardings,
+)
 from coins_jax.core.parallel.microbatches import (
+    REMEDY,
     Hardware,
     Microbatches,
     into_microbatches,
@@ -43,6 +52,8 @@ logger = logging.getLogger(__name__)
 Loss = Callable[..., Float[Array, " rows"]]
 # A value for `dev_every`: only the last step is scored, so its parameters are the ones kept.
 LAST_STEP_ONLY = sys.maxsize
+# The share of a device's memory that is planned for. The compiler needs the rest.
+ROOM = 0.8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,13 +135,6 @@ class Trainer:
         frozen = parameters.frozen(next(iter(shapes.values())))
         self.frozen_shapes = jax.eval_shape(lambda tree: cast_kernels(tree, task.dtype), frozen)
         self.frozen_shardings = state_shardings(frozen, hardware.mesh)
-        sample = [task.batch(step) for step in range(min(task.steps, 16))]
-        self.microbatch_size = {
-            name: microbatch_rows(
-                hardware, params, max(row_count(batch[name]) for batch in sample), task.cpu_rows
-            )
-            for name, params in shapes.items()
-        }
         packer = ThreadPoolExecutor(1)
         self._packed = functools.lru_cache(maxsize=3)(lambda step: packer.submit(task.batch, step))
         outputs = self.shardings, replicated(hardware.mesh)
@@ -140,6 +144,55 @@ class Trainer:
     @functools.cached_property
     def frozen(self) -> PyTree:
         return cast_kernels(self._base(next(iter(self.models.values()))), self.task.dtype)
+
+    @functools.cached_property
+    def sample(self) -> list[Mapping[str, PyTree]]:
+        """The first batches, which stand for all."""
+        return [self.task.batch(step) for step in range(min(self.task.steps, 16))]
+
+    @functools.cached_property
+    def microbatch_size(self) -> dict[str, int]:
+        def choose(name: str) -> int:
+            most = ROOM * device_memory() - sum(self.state_bytes.values())
+            if math.isfinite(most):
+                most /= self.row_bytes(name)
+            batches = [row_count(batch[name]) for batch in self.sample]
+            return microbatch_rows(self.hardware, batches, self.task.cpu_rows, most)
+
+        return {name: choose(name) for name in self.models}
+
+    @property
+    def state_bytes(self) -> dict[str, int]:
+        """On each device. The models of a step run one after the other."""
+        shapes, shardings = self.shapes, self.shardings
+        models = [bytes_of(shapes.params[name], shardings.params[name]) for name in self.models]
+        frozen = bytes_of(self.frozen_shapes, self.frozen_shardings)
+        return {
+            "parameters": sum(models) + frozen + bytes_of(self.task.constants),
+            "optimiser": bytes_of(shapes.optimizer, shardings.optimizer),
+            # Each model's sum, and what one microbatch adds.
+            "gradients": sum(models) + max(models),
+        }
+
+    def row_bytes(self, name: str) -> int:
+        """What the backward pass of one row needs, before the compiler fuses any of it away."""
+
+        def backward(params: PyTree, frozen: PyTree, rows: PyTree, constants: PyTree) -> PyTree:
+            keys = jax.random.split(jax.random.key(0), row_count(rows))
+            return jax.vjp(lambda p: self._loss(frozen, constants)(p, rows, keys), params)[1]
+
+        def saved(count: int) -> int:
+            rows = jax.tree.map(lambda array: array[:1].repeat(count, 0), self.sample[0][name])
+            weights = self.shapes.params[name], self.frozen_shapes
+            return bytes_of(jax.eval_shape(backward, *weights, rows, self.task.constants))
+
+        return saved(3) - saved(2)
+
+    def _loss(self, frozen: PyTree, constants: tuple[PyTree, ...]) -> Loss:
+        def loss(trained: PyTree, rows: PyTree, keys: Key[Array, " rows"]) -> Float[Array, " rows"]:
+            return self.task.loss(parameters.overlay(frozen, trained), rows, keys, *constants)
+
+        return loss
 
     @functools.cached_property
     def constants(self) -> tuple[PyTree, ...]:
@@ -170,9 +223,7 @@ class Trainer:
         frozen: PyTree,
         constants: tuple[PyTree, ...],
     ) -> tuple[State, dict[str, Float[Array, ""]]]:
-        def loss(trained: PyTree, rows: PyTree, keys: Key[Array, " rows"]) -> Float[Array, " rows"]:
-            return self.task.loss(parameters.overlay(frozen, trained), rows, keys, *constants)
-
+        loss = self._loss(frozen, constants)
         keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), state.step), len(batch))
         params, optimizer, losses = {}, {}, {}
         for (name, microbatches), key in zip(batch.items(), keys, strict=True):
@@ -232,6 +283,7 @@ class Trainer:
         constants = jax.tree.map(outline, self.task.constants)
         return jax.jit(self._step, **self._layout).trace(state, batch, 0, frozen, constants)
 
+    @out_of_memory("training", REMEDY)
     def train(self, initial: Callable[[], dict[str, PyTree]], folder: Path) -> dict[str, Any]:
         """Trains to the last step, from the latest checkpoint in `folder` or from `initial`."""
         # Imported here, because tensorboardX imports PyTorch if it is there.

@@ -16,7 +16,8 @@ from etils.epath import Path
 from coins_jax.core.errors import UserError
 from coins_jax.core.io import files
 from coins_jax.core.nn import precision
-from coins_jax.core.parallel import hosts
+from coins_jax.core.parallel import hosts, mesh
+from coins_jax.core.parallel.loads import duration
 from coins_jax.core.progress import counted
 from coins_jax.core.training import checkpoints
 from coins_jax.core.workflow import stages
@@ -57,10 +58,8 @@ class Pipeline:
     ) -> dict[str, Any]:
         """Runs or continues the stages in `workdir`, and returns what results.json holds."""
         names = [stage.name for stage in self.stages]
-        if redo and redo not in names:
-            raise UserError(f"--redo={redo}: no such stage; use one of {', '.join(names)}")
-        sources = [path for root in self.packages for path in sorted(root.rglob("*.py"))]
-        own_code, code = files.hash_files(sources), files.hash_files([*sources, *self.plugins])
+        self._require_stage(redo)
+        own_code, code = self._code()
         config = {**self.config, "identity": self.identity()}
 
         def run(at: int, stage: Stage) -> None:
@@ -79,8 +78,7 @@ class Pipeline:
 
             def begin() -> list[str]:
                 held.enter_context(stages.claim(workdir, config, [*self.texts, *names]))
-                if pending := stages.plan(workdir, self.stages, code, redo=redo, reuse=reuse):
-                    self._check_inputs(workdir, pending)
+                pending = self._pending(workdir, code, redo, reuse)
                 stages.prepare(workdir, self.stages, code, redo)
                 self._announce(workdir, pending)
                 for name, text in self.texts.items() if pending else ():
@@ -96,13 +94,36 @@ class Pipeline:
                         file.write(self.report(workdir))
                 return files.read_json(workdir / RESULTS)
 
-            _require_alike({**config["identity"], **self.run, "the code": code})
+            # Batches are sized by the memory, and all hosts must cut the same ones.
+            machine = {"the code": code, "their devices' memory": mesh.device_memory()}
+            _require_alike({**config["identity"], **self.run, **machine})
             pending = hosts.on_leader(begin)
             require_shared(workdir)
             for at, stage in enumerate(self.stages):
                 if stage.name in pending:
                     run(at, stage)
             return hosts.on_leader(end)
+
+    def preview(self, workdir: Path, *, redo: str | None, reuse: bool) -> list[Stage]:
+        """The stages that `execute` would run, or its refusal. Nothing is written."""
+        self._require_stage(redo)
+        config = {**self.config, "identity": self.identity()}
+        stages.require_free(workdir, config, [*self.texts, *(stage.name for stage in self.stages)])
+        return self._pending(workdir, self._code()[1], redo, reuse)
+
+    def _require_stage(self, redo: str | None) -> None:
+        if redo and redo not in (names := [stage.name for stage in self.stages]):
+            raise UserError(f"--redo={redo}: no such stage; use one of {', '.join(names)}")
+
+    def _code(self) -> tuple[str, str]:
+        """Its hash without the plugins, and with them."""
+        sources = [path for root in self.packages for path in sorted(root.rglob("*.py"))]
+        return files.hash_files(sources), files.hash_files([*sources, *self.plugins])
+
+    def _pending(self, workdir: Path, code: str, redo: str | None, reuse: bool) -> list[Stage]:
+        if pending := stages.plan(workdir, self.stages, code, redo=redo, reuse=reuse):
+            self._check_inputs(workdir, pending)
+        return pending
 
     def _check_inputs(self, workdir: Path, pending: Sequence[Stage]) -> None:
         """Before anything is deleted: whatever the pending stages will read."""
@@ -140,19 +161,17 @@ class Pipeline:
         if not pending:
             logger.info("Every stage has finished in %s.", workdir)
             return
-        # Whole stages reach about 0.6 of the speed of a bare matrix product.
-        minutes_per_token = (
-            2 * self.weights / (0.6 * precision.matmul_speed(self.run["dtype"])) / 60
-        )
         logger.info(
             "To run in %s on %s, at a rough estimate for one device: %s",
             self.run["dtype"],
             jax.default_backend(),
-            ", ".join(
-                f"{name} {max(1, tokens * minutes_per_token + seconds / 60):,.0f} min"
-                for name, _, tokens, seconds, *_ in pending
-            ),
+            ", ".join(f"{stage.name} {duration(self.seconds_here(stage))}" for stage in pending),
         )
+
+    def seconds_here(self, stage: Stage) -> float:
+        """On one device. Whole stages reach about 0.6 of the speed of a bare matrix product."""
+        speed = 0.6 * precision.matmul_speed(self.run["dtype"])
+        return 2 * self.weights * stage.tokens / speed + stage.seconds
 
     def _results(self, workdir: Path, code: str) -> dict[str, Any]:
         records = {stage.name: stages.read_record(workdir, stage.name) for stage in self.stages}

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import math
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from jaxtyping import PyTree
 
 from coins_jax.core.errors import UserError
 from coins_jax.core.io import files
+from coins_jax.core.nn import cudnn
 from coins_jax.core.parallel import hosts, mesh
 from coins_jax.core.parallel.mesh import MeshShape
 from coins_jax.core.parallel.microbatches import Hardware
@@ -67,7 +68,7 @@ def _meshes(devices: int) -> list[MeshShape]:
     return [MeshShape(devices // (f * t), f, t) for f, t in dict.fromkeys(sizes)]
 
 
-def _findings(trainer_in: Callable[[str], Trainer], folder: Path) -> Iterator[Finding]:
+def findings(trainer_in: Callable[[str], Trainer], folder: Path) -> Iterator[Finding]:
     exact = trainer_in("float32")
 
     def on(devices: Any, trainer: Trainer = exact) -> Trainer:
@@ -85,10 +86,13 @@ def _findings(trainer_in: Callable[[str], Trainer], folder: Path) -> Iterator[Fi
         yield Finding(name, None, EXACT)
     else:
         yield compare(name, _first_steps(on(mesh.mesh_of([first])))[1])
-    narrow = on(mesh.mesh_of([first]), trainer_in("bfloat16"))
+    fused = cudnn.difference(64) if cudnn.is_offered("bfloat16", 64) else None
+    yield Finding(f"cuDNN's attention, which {cudnn.SWITCH}=0 turns off", fused, cudnn.LIMIT)
+    shapes = _meshes(jax.device_count())
+    narrow = on(mesh.make_mesh(shapes[-1]), trainer_in("bfloat16"))
     yield compare("parity of bfloat16 with float32", _first_steps(narrow)[1], NARROW)
 
-    for shape in _meshes(jax.device_count()):
+    for shape in shapes:
         trainer = on(mesh.make_mesh(shape))
         state, losses = _first_steps(trainer)
         name = f"sharding as (data, fsdp, tensor) = {dataclasses.astuple(shape)}"
@@ -106,9 +110,7 @@ def _findings(trainer_in: Callable[[str], Trainer], folder: Path) -> Iterator[Fi
     yield Finding(f"a checkpoint written to {folder.parent} and read back", difference, 0)
 
 
-def run(
-    build: Build, values: Mapping[str, Any], workdir: Path, more: Sequence[Callable[[], Finding]]
-) -> None:
+def run(build: Build, values: Mapping[str, Any], workdir: Path, more: Iterable[Finding]) -> None:
     def trainer_in(dtype: str) -> Trainer:
         stages = build({**values, "dtype": dtype}, folder, 0).stages
         return next(stage.dry_trainer for stage in stages if stage.dry_trainer)()
@@ -126,9 +128,9 @@ def run(
     hosts.on_leader(lambda: folder.mkdir(parents=True))
     try:
         require_shared(folder)
-        failures = sum(map(report, _findings(trainer_in, folder)))
+        failures = sum(map(report, findings(trainer_in, folder)))
     finally:
         if hosts.is_leader():
             files.remove(folder)
-    if failures := failures + sum(report(check()) for check in more):
+    if failures := failures + sum(map(report, more)):
         raise UserError(f"{failures} check(s) failed; do not trust runs on this set-up")

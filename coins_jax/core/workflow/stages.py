@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import logging
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -34,6 +35,8 @@ LOGS = "logs"
 TREE, CHECKSUMS = "tree", "checksums.json"
 # The frozen weights under adapters: their name in the config, and the stage that keeps a copy.
 BASE = "base"
+# In the config: the digests of large inputs, so that a continued run need not read them.
+DIGESTS = "digests"
 # In an export.
 CARD, MANIFEST = "README.md", "export.json"
 
@@ -55,6 +58,8 @@ class Stage(NamedTuple):
     outputs: tuple[PathLike, ...] = ()
     # Checks a finished stage's outputs, and raises if the later stages could not use them.
     verify: Callable[[], object] = lambda: None
+    # For `--dry_run`: the `Load` of a stage that runs a model and trains none.
+    dry_load: Callable[[], Any] | None = None
 
 
 def numbered(folder: Path) -> dict[int, Path]:
@@ -78,12 +83,21 @@ def read_run_config(workdir: Path, system: str | None = None) -> dict[str, Any]:
     return _from_version_1(config) if config["format_version"] == 1 else config
 
 
+def read_digests(workdir: Path) -> dict[str, str]:
+    return read_run_config(workdir).get(DIGESTS, {}) if (workdir / CONFIG).is_file() else {}
+
+
 def _from_version_1(config: Mapping[str, Any]) -> dict[str, Any]:
-    """It had no adapters, and COINS had no backbone but GPT-2."""
+    """It had no adapters or `dev_every`, and COINS had no warm-up and no backbone but GPT-2."""
+    settings = config["settings"] | {"adapters": dataclasses.asdict(Adapters())}
+    for name in settings.keys() & {"annotator", "training", "knowledge"}:
+        settings[name] = settings[name] | {"warmup": 0.0, "dev_every": 0}
+    for name in settings.keys() & {"intermediate", "copa", "sct"}:
+        settings[name] = settings[name] | {"dev_every": 0}
     return {
         **config,
         "format_version": 2,
-        "settings": config["settings"] | {"adapters": dataclasses.asdict(Adapters())},
+        "settings": settings,
         "architecture": config["architecture"]
         | ({"family": "gpt2"} if config["system"] == "coins" else {}),
     }
@@ -132,27 +146,46 @@ def require_finished(workdir: Path, stage: str) -> None:
 @contextlib.contextmanager
 def claim(workdir: Path, config: Mapping[str, Any], outputs: Sequence[str]) -> Iterator[None]:
     """Holds `workdir` for the run with `config["identity"]`, if it is new or this run's own."""
-    if not (workdir / CONFIG).exists():
-        for name in (RESULTS, PREDICTIONS, REPORT, *outputs):
-            if (workdir / name).exists():
-                raise UserError(f"{workdir} holds {name} but no run; choose another --workdir")
+    _require_own(workdir, config, outputs)
     workdir.mkdir(parents=True, exist_ok=True)
     with locks.exclusive(workdir):
-        if (workdir / CONFIG).exists():
-            stored = read_run_config(workdir, config["system"])
-            if stored.get("export"):
-                raise UserError(f"{workdir} is an export; give it as init_from, not as --workdir")
-            _require_same(workdir, stored["identity"], config["identity"])
-        else:
+        # Another run may have come first.
+        _require_own(workdir, config, outputs)
+        if not (workdir / CONFIG).exists():
             write_json(workdir / CONFIG, {"format_version": FORMAT_VERSION, **config})
         yield
+
+
+def require_free(workdir: Path, config: Mapping[str, Any], outputs: Sequence[str]) -> None:
+    """Refuses what `claim` would, as far as that can be told without writing."""
+    _require_own(workdir, config, outputs)
+    if files.is_remote(workdir):
+        return
+    nearest = next(folder for folder in (workdir, *workdir.absolute().parents) if folder.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise UserError(f"{nearest} is no folder that can be written; choose another --workdir")
+    if (workdir / locks.LOCK).exists():
+        with locks.exclusive(workdir):
+            pass
+
+
+def _require_own(workdir: Path, config: Mapping[str, Any], outputs: Sequence[str]) -> None:
+    if (workdir / CONFIG).exists():
+        stored = read_run_config(workdir, config["system"])
+        if stored.get("export"):
+            raise UserError(f"{workdir} is an export; give it as init_from, not as --workdir")
+        return _require_same(workdir, stored["identity"], config["identity"])
+    for name in (RESULTS, PREDICTIONS, REPORT, *outputs):
+        if (workdir / name).exists():
+            raise UserError(f"{workdir} holds {name} but no run; choose another --workdir")
 
 
 def _require_same(workdir: Path, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
     changes = [
         f"{key} was {old.get(key, 'unset')}, now {new.get(key, 'unset')}"
         for key in {**old, **new}
-        if old.get(key) != new.get(key)
+        # A key that a later release has added is 0 where it changes nothing.
+        if old.get(key, 0) != new.get(key, 0)
     ]
     if changes:
         raise UserError(
