@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from coins_jax.core.configs import Dtype
 
 __version__ = "0.1.0"
-__all__ = ["UserError", "get_config", "load", "train", "tune_process"]
+__all__ = ["UserError", "compare", "get_config", "judge", "load", "train", "tune_process"]
 
 
 @as_guest()
@@ -32,8 +32,22 @@ def load(
     return model
 
 
+def judge(stories: Any, references: Any = ()) -> dict[str, Any]:
+    """The judge's figures for completed stories, and each one's verdict under `verdicts`."""
+    from coins_jax.evaluation import api
+
+    return api.judge(stories, references)
+
+
+def compare(first: Any, second: Any, references: Any = (), *, examples: int = 5) -> dict[str, Any]:
+    """Two systems' paired differences under the judge, and the stories where they differ most."""
+    from coins_jax.evaluation import api
+
+    return api.compare(first, second, references, examples)
+
+
 def get_config(preset: str = "", *, method: str = "coins") -> "ConfigDict":
-    """The settings of `method`, to change and give to `train`. Presets: smollm2, paper, tiny."""
+    """The settings of `method`, to change and give to `train`. Commas join several presets."""
     from coins_jax.core.workflow import api
 
     return api.get_config("coins", preset, method)

@@ -13,6 +13,7 @@ def get_config(preset: str = "") -> ConfigDict:
         ("bleu1", "BLEU-1"),
         ("bleu2", "BLEU-2"),
         ("rouge_l", "ROUGE-L"),
+        ("coherent", "Coherent"),
     ]
     config.against = "GPT-2"
     config.paper_sizes = [("train", 88_344), ("test", 4_909)]
@@ -41,11 +42,14 @@ def get_config(preset: str = "") -> ConfigDict:
             section="oracle",
         ),
         dict(name="Human", published=(None, None, 24.53, 12.1, 20.2)),
+        dict(name="The gold", section="gold"),
+        dict(name="Copying the neighbours", section="copy"),
     ]
     config.notes = [
         "The oracle reads rules that were written from the answer; it may still score lower.",
         "The paper's perplexity for COINS is taken to be that under silver rules.",
         "Its tokenisation is unknown, so BLEU and ROUGE compare only roughly.",
         "KE has no classifier of fake stories and masks no names. GRF has GPT-2's layout and beam.",
+        "Coherent is the judge's figure in per cent, which needs the extra judge.",
     ]
     return config

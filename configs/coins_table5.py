@@ -12,6 +12,7 @@ def get_config(preset: str = "") -> ConfigDict:
         ("bleu1", "BLEU-1"),
         ("bleu2", "BLEU-2"),
         ("rouge_l", "ROUGE-L"),
+        ("coherent", "Coherent"),
     ]
     config.against = "COINS (GR)"
     config.paper_sizes = [("train", 88_344), ("test", 4_909)]
@@ -44,10 +45,13 @@ def get_config(preset: str = "") -> ConfigDict:
             section="no_ending",
         ),
         dict(name="Another story's rules (GR)", settings=general, section="other_rules"),
+        dict(name="The gold", section="gold"),
+        dict(name="Copying the neighbours", section="copy"),
     ]
     config.notes = [
         "IR is inference rules, and w/oSE without the story's ending. No model is retrained.",
         "PPL is under the rule model's rules; the paper's is probably under silver rules.",
-        "The last row is a control that the paper lacks.",
+        "Another story's rules are a control that the paper lacks.",
+        "Coherent is the judge's figure in per cent, which needs the extra judge.",
     ]
     return config

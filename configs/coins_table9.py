@@ -12,6 +12,7 @@ def get_config(preset: str = "") -> ConfigDict:
         ("bleu2", "BLEU-2"),
         ("distinct2", "Distinct-2"),
         ("distinct3", "Distinct-3"),
+        ("coherent", "Coherent"),
     ]
     config.against = "GPT-2"
     config.paper_sizes = [("train", 90_000), ("test", 4_081)]
@@ -35,10 +36,13 @@ def get_config(preset: str = "") -> ConfigDict:
             published=(41.8, 28.4, 0.479, 0.786),
             section="oracle",
         ),
+        dict(name="The gold", section="gold"),
+        dict(name="Copying the neighbours", section="copy"),
     ]
     config.notes = [
         "The paper quotes the first four rows and GRF from the GRF paper.",
         "The oracle reads rules that were written from the answer; it may still score lower.",
         "Distinct-N falls as a test set grows, so it compares only at equal size.",
+        "Coherent is the judge's figure in per cent, which needs the extra judge.",
     ]
     return config

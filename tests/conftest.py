@@ -11,6 +11,8 @@ from hypothesis import settings
 
 os.environ["JAX_PLATFORMS"] = os.environ.get("JAX_PLATFORMS", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+# The judge has tests of its own.
+os.environ["COINS_JAX_JUDGE"] = "0"
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 # Compiling takes most of the time, and this way a third as long.
 os.environ.setdefault(

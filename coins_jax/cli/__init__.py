@@ -1,11 +1,13 @@
 """The `coins-jax` command."""
 
 import argparse
+import functools
 import typing
 from collections.abc import Sequence
 from typing import Any
 
 from coins_jax.cli import check
+from coins_jax.core import process
 from coins_jax.core.cli import parsing
 from coins_jax.data.records import RELATIONS, RuleForm, Task
 from coins_jax.evaluation import metrics
@@ -69,21 +71,35 @@ def _commands() -> parsing.Commands:
         help="a line each, or stories; each file gives one more reference",
     )
 
-    study = commands.add("study", "Human evaluation: write rating sheets, or read filled ones.")
+    judge = commands.add("judge", "Judge completed stories and their rules, as JSON.")
+    judge.add_argument("--input", required=True, help="a workdir, or completed stories")
+    judge.add_argument(
+        "--verdicts", type=parsing.path, metavar="FILE", help="a line for each story"
+    )
+    compare = commands.add("compare", "Judge two systems on the stories that both completed.")
+    compare.add_argument(
+        "--input", required=True, nargs="+", action="extend", help="two, each as for judge"
+    )
+    compare.add_argument("--examples", type=int, default=5, help="stories that differ most to show")
+    for judges in (judge, compare):
+        judges.add_argument("--references", help="the whole stories, for BERTScore")
+
+    study = commands.add("study", "Write rating sheets, or read filled ones.")
     actions = study.add_subparsers(dest="action", required=True)
     write = actions.add_parser("write", help="blinded, shuffled sheets and their instructions")
-    write.add_argument("--kind", required=True, choices=("pairwise", "relevance", "contradiction"))
+    kinds = "side_by_side", "pairwise", "relevance", "contradiction"
+    write.add_argument("--kind", required=True, choices=kinds)
     write.add_argument(
         "--predictions",
         required=True,
         nargs="+",
         action="extend",
         metavar="NAME=PATH",
-        help="workdirs, or outputs of complete; pairwise sets the first against each other",
+        help="workdirs, or outputs of complete; pairs set the first against each other",
     )
     write.add_argument("--output", type=parsing.path, required=True, help="a new folder")
     write.add_argument("--stories", type=int, help="default: 100, or 50 for relevance")
-    write.add_argument("--raters", type=int, default=3, help="default: %(default)s")
+    write.add_argument("--raters", type=int, help="default: 3, or 1 for side_by_side")
     write.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     read = actions.add_parser("read", help="majorities and Fleiss' kappa, as JSON")
     read.add_argument(
@@ -101,8 +117,13 @@ def _dispatch(args: argparse.Namespace) -> dict[str, Any] | None:
     if args.command == "report":
         from coins_jax.pipeline import report
 
-        parsing.write_report(report.render, args)
+        process.take_over()
+        parsing.write_report(functools.partial(report.render, judge=True), args)
         return None
+    if args.command in ("judge", "compare"):
+        from coins_jax.cli import judge
+
+        return judge.run(args)
     if args.command == "study":
         from coins_jax.cli import study
 
@@ -116,7 +137,6 @@ def _dispatch(args: argparse.Namespace) -> dict[str, Any] | None:
 
     # Imported late, so that help and `score` start without JAX.
     from coins_jax.cli import commands
-    from coins_jax.core import process
 
     process.take_over()
     if args.command == "evaluate":

@@ -28,6 +28,7 @@ from coins_jax.data.records import RELATIONS, Steering, Story
 from coins_jax.data.steering import steer
 from coins_jax.data.stories import read_any, read_prompts, read_stories, with_task_gap
 from coins_jax.data.story_files import files_read
+from coins_jax.evaluation.sections import LABELS, how_to_judge, with_judge
 from coins_jax.methods.alternatives import Search
 from coins_jax.methods.base import Completion
 from coins_jax.pipeline import evaluation
@@ -47,9 +48,11 @@ def show_results(results: Mapping[str, Any], workdir: Path) -> None:
         print(*_describe(story, completion), "", sep="\n")
     source = " of the bundled sample" if results["data"]["bundled_sample"] else ""
     print(f"Scores on {results['outputs']['stories']:,} test stories{source}, with 95% intervals:")
-    labels = {"test": run["method"], "oracle": "oracle (with silver rules, which saw the answer)"}
+    labels = {"test": run["method"], **LABELS}
     for name, intervals in results["intervals"].items():
         print(f"  {labels.get(name, name)}", *_table(results[name], intervals), sep="\n")
+    judged = results.get("judged")
+    print(f"The judge's figures are on {judged:,} of them." if judged else how_to_judge())
     print(
         f"\nComplete a story of your own:\n  echo {shlex.quote(OWN_STORY[run['task']])} "
         f"| coins-jax complete --model={shlex.quote(str(workdir))} --input=-"
@@ -175,5 +178,7 @@ def evaluate(model: Path, source: str | None, dtype: str | None, batch_size: int
     with tempfile.TemporaryDirectory() as scratch:
         completions = evaluation.generate(method, stories, Path(scratch))
         sections = evaluation.story_sections(method, stories, completions, Path(scratch))
-    results = evaluation.results(sections, completions)
+    results = evaluation.results(with_judge(sections, stories, completions), completions)
+    if not results["judged"]:
+        logger.info(how_to_judge())
     return results | {"data": {"case_restored": restored, "seen_in_training": seen}}

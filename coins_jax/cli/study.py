@@ -4,16 +4,17 @@ import argparse
 import collections
 import logging
 import random
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from etils.epath import Path
 
-from coins_jax.core.cli import parsing
 from coins_jax.core.errors import UserError
 from coins_jax.core.io import files, reading, tables
 from coins_jax.core.io.sheets import to_csv
+from coins_jax.core.io.tables import Row
 from coins_jax.core.reporting.statistics import fleiss_kappa
 from coins_jax.core.workflow import outputs
 from coins_jax.evaluation import study
@@ -24,22 +25,25 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 KEY, SHEETS, INSTRUCTIONS = "key.json", "sheets", "README.txt"
 MOST_RATERS = 99
+WHO = "filled in by"
+_WHO_FORMS = "`person`, or `model` and its name"
 _ABBREVIATIONS = {"y": "yes", "n": "no", "t": "tie"}
 
 
 def run(args: argparse.Namespace) -> dict[str, Any] | None:
     if args.action == "read":
         return read(args.study, args.input or str(args.study / SHEETS))
-    if not 1 <= args.raters <= MOST_RATERS:
-        raise UserError(f"--raters={args.raters} is not allowed; give 1 to {MOST_RATERS}")
+    raters = (1 if args.kind == "side_by_side" else 3) if args.raters is None else args.raters
+    if not 1 <= raters <= MOST_RATERS:
+        raise UserError(f"--raters={raters} is not allowed; give 1 to {MOST_RATERS}")
     paths = {text.partition("=")[0]: text.split("=", 1)[-1] for text in args.predictions}
     if len(paths) < len(args.predictions):
         raise UserError("two --predictions have the same name; give each its own, as NAME=PATH")
-    systems = {name: study.read_completions(parsing.path(path)) for name, path in paths.items()}
+    systems = {name: study.read_completions(path) for name, path in paths.items()}
     usual = 50 if args.kind == "relevance" else 100
     rng = random.Random(args.seed)
     drawn = study.draw(args.kind, systems, usual if args.stories is None else args.stories, rng)
-    write(drawn, args.output, args.raters, args.seed, rng)
+    write(drawn, args.output, raters, args.seed, rng)
     return None
 
 
@@ -51,8 +55,11 @@ def write(drawn: Sequence[Item], output: Path, raters: int, seed: int, rng: rand
     with outputs.new_folder(output) as folder:
         (folder / SHEETS).mkdir()
         for question in questions:
-            head = ["item", *QUESTIONS[question].columns, "answer"]
-            rows = [[name, *it.cells, ""] for name, it in named.items() if it.question == question]
+            to_fill = ["answer", WHO] if QUESTIONS[question].asks_who else ["answer"]
+            head, blank = ["item", *QUESTIONS[question].columns, *to_fill], [""] * len(to_fill)
+            rows = [
+                [name, *it.cells, *blank] for name, it in named.items() if it.question == question
+            ]
             for rater in range(1, raters + 1):
                 rng.shuffle(rows)
                 # Without the byte order mark, Excel misreads accents.
@@ -77,6 +84,7 @@ def _instructions(questions: Sequence[str]) -> list[str]:
         "An apostrophe at the start of a cell is no part of the text.",
         *(
             f"{name}: {QUESTIONS[name].instructions} Answer {' or '.join(QUESTIONS[name].answers)}."
+            + f" Under `{WHO}`, write once who you are: {_WHO_FORMS}." * QUESTIONS[name].asks_who
             for name in questions
         ),
     ]
@@ -89,9 +97,15 @@ def read(study: Path, sheets: str) -> dict[str, Any]:
         raise UserError(f"{study} has format version {key['format_version']}; upgrade coins-jax")
     known = {name: Item(**item) for name, item in key["items"].items()}
     votes: dict[str, dict[str, str]] = {name: {} for name in known}
+    raters: collections.Counter[str] = collections.Counter()
     for file in reading.data_files(sheets):
-        for name, (where, answer) in _read_sheet(file, known).items():
+        rows = list(
+            tables.read_named(file, lambda names: {"item", "answer"} <= {*names}, "item, answer")
+        )
+        for name, (where, answer) in (found := _answers(rows, known)).items():
             votes[name][where] = answer
+        if any(QUESTIONS[known[name].question].asks_who for name in found):
+            raters[_who(file, rows)] += 1
     groups = collections.defaultdict(list)
     for name, item in known.items():
         if len(votes[name]) != key["raters"]:
@@ -103,18 +117,26 @@ def read(study: Path, sheets: str) -> dict[str, Any]:
         answers = QUESTIONS[item.question].answers
         order = (answers[1], answers[0], *answers[2:]) if item.is_swapped else answers
         groups[item.question, item.group].append([[*votes[name].values()].count(a) for a in order])
-    results: dict[str, Any] = {"raters": key["raters"]}
+    results: dict[str, Any] = {"raters": key["raters"]} | (
+        {"filled_in_by": raters} if raters else {}
+    )
     for (question, group), counts in sorted(groups.items()):
         results.setdefault(question, {})[group] = _summary(np.array(counts))
     return results
 
 
-def _read_sheet(file: Path, known: Mapping[str, Item]) -> dict[str, tuple[str, str]]:
+def _who(file: Path, rows: Sequence[Row]) -> str:
+    said = {row.text(*tables.column_names([WHO])).lower() for row in rows} - {""}
+    found = re.fullmatch(r"(?:a )?(?:(person|human)|model\b[\s:,-]*(.*?))\.?", "\n".join(said))
+    if not found:
+        raise UserError(f"{file}: cannot tell who filled it in; under `{WHO}` write {_WHO_FORMS}")
+    return "person" if found[1] else f"model {found[2]}".strip()
+
+
+def _answers(rows: Sequence[Row], known: Mapping[str, Item]) -> dict[str, tuple[str, str]]:
     """Where each item's answer stands, and what it is."""
     found: dict[str, tuple[str, str]] = {}
-    for row in tables.read_named(
-        file, lambda names: {"item", "answer"} <= {*names}, "item, answer"
-    ):
+    for row in rows:
         line, name, given = (
             row.line,
             row.text("item").lower(),

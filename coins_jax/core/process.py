@@ -30,6 +30,8 @@ def take_over() -> None:
     tune()
     # The hub's client would log each retry before the one line that says it cannot be reached.
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    # The judge leaves out heads that its models' checkpoints have, and each would be reported.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     # Orbax's threads would each log a traceback before the one line that says the disk is full.
     for logger in (absl.logging.get_absl_logger(), logging.getLogger("asyncio")):
         logger.disabled = True

@@ -15,6 +15,14 @@ Tokens = Sequence[str]
 References = str | Sequence[str]
 # The kind of counts that an `Overlap` of sentences is.
 TEXT = "text"
+# The judge's counts are a sum and a number for each of these figures. Shares are in per cent.
+JUDGE = "judge"
+MEANS = "bridge", "score", "bertscore"
+JUDGED = (
+    *("coherent", "restates", "contradicts", "strays", *MEANS),
+    *("rules_well_formed", "rules_same_sides", "rules_other_direction"),
+    *("follows_rules", "given_rules_obeyed"),
+)
 
 
 class Overlap(NamedTuple):
@@ -42,13 +50,21 @@ def summed(counts: Sequence[Sequence[float]]) -> list[float]:
 
 
 def scorer(kind: str) -> Callable[[Sequence[float]], dict[str, float]]:
-    """From summed counts to scores: of text, of a perplexity, or else the BLEU-1 of rules."""
+    """From summed counts to scores: of text, the judge's, a perplexity, or else rules' BLEU-1."""
+    if kind == JUDGE:
+        return judged_scores
     if kind == TEXT:
         return overlap_scores
     if kind.startswith("ppl"):
         # Capped where a float would overflow.
         return lambda totals: {kind: math.exp(min(totals[0] / totals[1], 700))}
     return lambda totals: {kind: overlap_scores(totals)["bleu1"]}
+
+
+def judged_scores(totals: Sequence[float]) -> dict[str, float]:
+    """A figure of which nothing was counted is left out."""
+    figures = zip(JUDGED, totals[::2], totals[1::2], strict=True)
+    return {name: (1 if name in MEANS else 100) * total / n for name, total, n in figures if n}
 
 
 def variety(task: Task, hypotheses: Sequence[str]) -> dict[str, float]:

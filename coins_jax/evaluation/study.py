@@ -1,21 +1,21 @@
 """What raters are shown and asked, from systems' completions."""
 
+import itertools
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from etils.epath import Path
-
 from coins_jax.core.errors import UserError
-from coins_jax.core.io import reading, tables
-from coins_jax.core.workflow.stages import PREDICTIONS
-from coins_jax.data.records import RELATIONS, Story
+from coins_jax.data.records import Story
+from coins_jax.evaluation.completions import Completed, read_completed
 
 
 class Question(NamedTuple):
     columns: tuple[str, ...]
     answers: tuple[str, ...]
     instructions: str
+    # Whether a model may answer too, so that the sheet has to say who did.
+    asks_who: bool = False
 
 
 _MARKED = "The sentences in [[double brackets]] were written by a program; the others were given."
@@ -32,6 +32,13 @@ QUESTIONS = {
         f"{_MARKED} In which story do the written sentences fit better, in cause and in time, with "
         "each other, with the beginning and with the ending? Ignore faults of grammar.",
     ),
+    "reading": Question(
+        ("story A", "story B"),
+        ("A", "B", "tie"),
+        f"{_MARKED} Which story would you rather read? A good one makes sense as a whole, leads to "
+        "its ending and says nothing twice.",
+        asks_who=True,
+    ),
     "relevance": Question(
         ("story", "sentence", "asks for", "rule"),
         ("yes", "no"),
@@ -46,6 +53,8 @@ QUESTIONS = {
         f"{_MARKED} Does anything in the written sentences contradict the given ones?",
     ),
 }
+# The questions of each kind of study that sets two systems side by side.
+PAIRED = {"pairwise": ("grammaticality", "coherence"), "side_by_side": ("reading",)}
 
 
 class Item(NamedTuple):
@@ -58,33 +67,9 @@ class Item(NamedTuple):
     is_swapped: bool = False
 
 
-class Completed(NamedTuple):
-    story: Story
-    # For each missing sentence, its Effect rules and its Cause rules.
-    rules: list[list[list[str]]]
-
-    @property
-    def marked(self) -> str:
-        sentences = enumerate(self.story.sentences)
-        return " ".join(f"[[{s}]]" if slot in self.story.missing else s for slot, s in sentences)
-
-
-def read_completions(path: Path) -> dict[str, Completed]:
+def read_completions(path: str) -> dict[str, Completed]:
     """By the given sentences, so that the same story is found in every system's file."""
-    (file,), found = reading.data_files(str(path / PREDICTIONS if path.is_dir() else path)), {}
-    for line, record in tables.json_rows(reading.read_lines(file)):
-        try:
-            missing = tuple(int(step["position"]) - 1 for step in record["steps"])
-            story = Story(str(record["id"]), tuple(map(str.strip, record["story"])), missing)
-            rules = [[list(map(str.strip, s[kind])) for kind in RELATIONS] for s in record["steps"]]
-            found[repr((story.without_gold().key, missing, len(story.gold)))] = Completed(
-                story, rules
-            )
-        except (KeyError, IndexError, TypeError, ValueError) as error:
-            raise UserError(
-                f"{line.where}: no completion; give the output of `complete`"
-            ) from error
-    return found
+    return {each.prompt: each for each in read_completed(path)}
 
 
 def draw(
@@ -97,13 +82,13 @@ def draw(
             f"cannot draw {count} of the {len(common)} stories that all predictions share; "
             "complete the same stories with each system, or lower --stories"
         )
-    if kind == "pairwise" and len(systems) < 2:
-        raise UserError("--kind=pairwise needs two or more --predictions; name another")
+    if kind in PAIRED and len(systems) < 2:
+        raise UserError(f"--kind={kind} needs two or more --predictions; name another")
     items: list[Item] = []
     for key in rng.sample(common, count):
         written = {name: completions[key] for name, completions in systems.items()}
-        if kind == "pairwise":
-            items += _pairs(written, rng)
+        if kind in PAIRED:
+            items += _pairs(PAIRED[kind], written, rng)
         elif kind == "relevance":
             items += (item for name, each in written.items() for item in _rules(name, each))
         else:
@@ -115,38 +100,37 @@ def draw(
     return items
 
 
-def _pairs(written: Mapping[str, Completed], rng: random.Random) -> Iterator[Item]:
+def _pairs(
+    questions: Sequence[str], written: Mapping[str, Completed], rng: random.Random
+) -> Iterator[Item]:
     (first, ours), *others = written.items()
-    for name, theirs in others:
-        sides: dict[str, Sequence[str]] = {
-            "grammaticality": [" ".join(each.story.gold) for each in (ours, theirs)],
-            # Files may spell the given sentences differently, which would tell the systems apart.
-            "coherence": [ours.marked, _in_story_of(ours, theirs).marked],
-        }
-        for question, texts in sides.items():
-            is_swapped = rng.random() < 0.5
-            cells = tuple(texts[::-1] if is_swapped else texts)
-            yield Item(question, f"{first} against {name}", ours.story.id, cells, is_swapped)
+    for (name, theirs), question in itertools.product(others, questions):
+        # Files may spell the given sentences differently, which would tell the systems apart.
+        texts = [ours.marked, _in_story_of(ours, theirs).marked]
+        if question == "grammaticality":
+            texts = [" ".join(each.story.gold) for each in (ours, theirs)]
+        is_swapped = rng.random() < 0.5
+        cells = tuple(texts[::-1] if is_swapped else texts)
+        yield Item(question, f"{first} against {name}", ours.story.id, cells, is_swapped)
 
 
 def _in_story_of(host: Completed, guest: Completed) -> Completed:
     sentences = list(host.story.sentences)
     for slot in host.story.missing:
         sentences[slot] = guest.story.sentences[slot]
-    return Completed(Story(host.story.id, tuple(sentences), host.story.missing), [])
+    return Completed(Story(host.story.id, tuple(sentences), host.story.missing))
 
 
 def _rules(name: str, completed: Completed) -> Iterator[Item]:
     story = completed.story
-    for slot, sets in zip(story.missing, completed.rules, strict=True):
+    for slot, relation, rules, _ in completed.rules:
         # The story as this step saw it.
         open_slots = [each for each in story.missing if each >= slot]
         shown = [" [...]" if at in open_slots else f" {s}" for at, s in enumerate(story.sentences)]
         after = (
             text for at, text in enumerate(story.sentences) if at > slot and at not in open_slots
         )
-        subjects = story.sentences[slot - 1], next(after, "")
-        for relation, subject, rules in zip(RELATIONS, subjects, sets, strict=True):
-            for rule in dict.fromkeys(rules):
-                cells = "".join(shown).strip(), subject, relation, rule
-                yield Item("relevance", f"{name}, {relation}", story.id, cells)
+        subject = story.sentences[slot - 1] if relation == "effect" else next(after, "")
+        for rule in dict.fromkeys(rules):
+            cells = "".join(shown).strip(), subject, relation, rule
+            yield Item("relevance", f"{name}, {relation}", story.id, cells)

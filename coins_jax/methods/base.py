@@ -18,7 +18,7 @@ from coins_jax.core.reporting.statistics import Section
 from coins_jax.core.training.batching import bucket
 from coins_jax.core.workflow import stages
 from coins_jax.core.workflow.stages import Stage
-from coins_jax.data.records import Story
+from coins_jax.data.records import RELATIONS, Relation, Story
 from coins_jax.data.splits import Corpus
 from coins_jax.decoding.workloads import PROMPT, Batches, Workload
 from coins_jax.inputs.sequences import Sequencer
@@ -40,6 +40,8 @@ class Step(TypedDict):
     position: int
     # The sentence reached the length limit, and may have been cut short there.
     truncated: bool
+    # The relations whose rules the user gave, if any.
+    given: NotRequired[list[Relation]]
 
 
 class Completion(TypedDict):
@@ -56,6 +58,9 @@ class Completion(TypedDict):
 
 
 def to_completion(story: Story, steps: Sequence[Step]) -> Completion:
+    for step, sets in zip(steps, story.steered, strict=True):
+        if given := [kind for kind, texts in zip(RELATIONS, sets, strict=True) if texts]:
+            step["given"] = given
     generated = [step["sentence"] for step in steps]
     written = dict(zip(story.missing, generated, strict=True))
     sentences = [written.get(slot, text) for slot, text in enumerate(story.sentences)]

@@ -8,6 +8,8 @@ from coins_jax.settings import Settings
 
 # Usual lengths in ROCStories.
 STORY, SENTENCE = 55, 12
+# Tokens times weights, to judge a story and its two references.
+JUDGING = 2e11
 
 
 def _gaps(stories: Sequence[Story]) -> int:

@@ -20,6 +20,7 @@ from coins_jax.core.workflow.stages import COUNTS, HISTORY, PREDICTIONS, TEST, T
 from coins_jax.data import splits
 from coins_jax.data.splits import Corpus, History
 from coins_jax.data.stories import story_to_json
+from coins_jax.evaluation.sections import stories_to_judge, with_judge
 from coins_jax.methods import costs
 from coins_jax.methods.base import Method
 from coins_jax.pipeline import evaluation, report
@@ -114,12 +115,17 @@ def _scoring_stages(method: Method, corpus: Corpus) -> list[Stage]:
         completions = read_predictions()
         sections = evaluation.story_sections(method, corpus.test, completions, folder)
         sections |= analyse(folder)
+        if is_judged:
+            sections = hosts.on_leader(lambda: with_judge(sections, corpus.test, completions))
         hosts.on_leader(lambda: files.write_lines(folder / COUNTS, [sections]))
         return evaluation.results(sections, completions)
 
     tokens = costs.generation(method.settings, corpus.test, rules=method.uses_rules)
     load = functools.cache(lambda: method.generation_load(corpus.test))
     share = costs.scoring_share(method.settings)
+    # The tiny preset downloads nothing.
+    is_judged = method.settings.model != "random" or not method.has_backbone
+    judging = is_judged * stories_to_judge(len(corpus.test)) * costs.JUDGING / method.weights()
     return [
         Stage(
             "generation",
@@ -130,5 +136,5 @@ def _scoring_stages(method: Method, corpus: Corpus) -> list[Stage]:
             verify=read_predictions,
             dry_load=load,
         ),
-        Stage("metrics", score, share * tokens, dry_load=lambda: load().times(share)),
+        Stage("metrics", score, share * tokens + judging, dry_load=lambda: load().times(share)),
     ]

@@ -52,8 +52,8 @@ class Vocabulary:
             if os.path.basename(file) == "vocab.json":
                 pieces = ByteLevelBPETokenizer(str(file), str(second))
                 pieces.add_special_tokens(list(ROBERTA_SPECIAL))
-                ends = ((token, pieces.token_to_id(token)) for token in ("</s>", "<s>"))
-                pieces.post_processor = RobertaProcessing(*ends, add_prefix_space=False)
+                sep, first = ((each, pieces.token_to_id(each)) for each in ("</s>", "<s>"))
+                pieces.post_processor = RobertaProcessing(sep, first, add_prefix_space=False)
                 return cls(Tokenizer.from_str(pieces.to_str()))
             if str(file).endswith(".json"):
                 return cls(Tokenizer.from_file(str(local(file))))

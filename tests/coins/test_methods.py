@@ -186,7 +186,14 @@ def test_a_registered_method_trains_with_all_analyses_and_completes(
     assert [np.isclose(*pair) for pair in losses] == [True, False]
     variants = ["test", "rules_only", "no_ending", "no_rules_no_ending", "other_rules"]
     assert len({ours[name]["ppl"] for name in variants[:4]}) == 4
-    assert ours["intervals"].keys() == {*variants, "oracle", "annotator", "rule_model"}
+    assert ours["intervals"].keys() == {
+        *variants,
+        "oracle",
+        "gold",
+        "copy",
+        "annotator",
+        "rule_model",
+    }
     assert len(ours["rule_model"]) == 6
     written = complete(tmp_path / "run", tmp_path / "run/test.jsonl", capsys)
     assert written == read(tmp_path / "run/predictions.jsonl")

@@ -110,3 +110,22 @@ def test_faults_in_filled_sheets_are_named(write, capsys):
     other = write("contradiction", "other", "--seed=1") / "sheets/rater1_contradiction.csv"
     other.rename(study / "sheets/third.csv")
     assert "is no item of this study" in result(study, capsys)
+
+
+def test_a_side_by_side_tally_says_who_filled_it_in(write, capsys):
+    study = write("side_by_side", "study", "--raters=2")
+
+    def fill_in(*raters):
+        for sheet, who in zip(sorted(study.glob("sheets/*.csv")), raters, strict=True):
+            head, *rows = rows_of(sheet)
+            rows = [[*row[:3], "A" if "good" in row[1] else "B", ""] for row in rows]
+            rows[3][-1] = who
+            with sheet.open("w", newline="") as file:
+                csv.writer(file).writerows([head, *rows])
+        return result(study, capsys)
+
+    assert "rater2_reading.csv: cannot tell who" in fill_in("person", "")
+    assert "cannot tell who" in fill_in("person", "me")
+    found = fill_in("Person", "Model: X-1")
+    assert found["filled_in_by"] == {"person": 1, "model x-1": 1}
+    assert found["reading"]["sysgood against syspoor"]["win"] == 100

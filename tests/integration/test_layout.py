@@ -70,6 +70,13 @@ def test_only_the_registry_knows_the_families():
         assert not [n for n in imports(path) if n[1:2] == ["gpt2"] or "llama" in n], path
 
 
+def test_nothing_that_writes_a_story_can_reach_the_judge():
+    judge = {"judge_models", "judging", "verdicts", "reasoning", "sections"}
+    for path, room, _ in crossings("coins_jax"):
+        if room not in ("evaluation", "pipeline", "cli"):
+            assert not [name for name in imports(path) if judge & {*name}], path
+
+
 def test_core_knows_no_models_layer_by_name():
     layers = r"token_table|attention_(in|out)|mlp_(in|out)|fusion\b"
     assert not [

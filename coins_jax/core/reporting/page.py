@@ -35,6 +35,7 @@ class Item(NamedTuple):
 
 class Score(NamedTuple):
     section: str
+    key: str
     name: str
     value: float
     interval: Sequence[float] | None
@@ -59,12 +60,12 @@ def _scores(
         for row in (row for row in table["rows"] if {"settings", "published"} <= row.keys()):
             wanted = {k: v for k, v in row["settings"].items() if k.split(".")[0] not in _FREE}
             if wanted.items() <= settings.items():
-                for (key, _), figure in zip(table["columns"], row["published"], strict=True):
+                for (key, _), figure in zip(table["columns"], row["published"], strict=False):
                     published.setdefault((row.get("section", "test"), key), figure)
     for section, intervals in results["intervals"].items():
         for key, value in results[section].items():
             figure = published.get((section, key))
-            yield Score(section, headings.get(key, key), value, intervals.get(key), figure)
+            yield Score(section, key, headings.get(key, key), value, intervals.get(key), figure)
 
 
 def render(
@@ -72,16 +73,21 @@ def render(
     results: Mapping[str, Any],
     tables: Sequence[str],
     items: Sequence[Item],
+    *,
+    beside: Sequence[str] = (),
+    labels: Mapping[str, str] = {},
     **texts: str,
 ) -> str:
-    """`tables` name the configs that hold the paper's figures."""
+    """`tables` name the configs with the paper's figures. The sections `beside` stand by `test`."""
     settings = dict(configs.flatten(stages.read_run_config(workdir)["settings"]))
     template = (importlib.resources.files(__package__) / "page.html").read_text("utf-8")
     return jinja2.Template(template, autoescape=True, trim_blocks=True).render(
         texts,
+        beside={name: results[name] for name in beside},
+        labels=labels,
         run=results["run"],
         data=results["data"],
-        scores=list(_scores(results, settings, tables)),
+        scores=[row for row in _scores(results, settings, tables) if row.section not in beside],
         charts=[chart for stage in results["stages"] for chart in charts(workdir / stage)],
         items=items,
     )

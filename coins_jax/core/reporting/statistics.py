@@ -46,7 +46,9 @@ def bootstrap(counts: Float[np.ndarray, "items counts"], score: Scorer) -> dict[
     """95% percentile intervals over items."""
     rng = np.random.default_rng(0)
     samples = [score(rng.choice(counts, len(counts)).sum(0).tolist()) for _ in range(RESAMPLES)]
-    return {name: _percentiles([sample[name] for sample in samples]) for name in samples[0]}
+    # A resample may hold no item that counts towards some score.
+    names = score(counts.sum(0).tolist())
+    return {name: _percentiles([each[name] for each in samples if name in each]) for name in names}
 
 
 def paired_bootstrap(
@@ -68,7 +70,7 @@ def paired_bootstrap(
         return found[: len(ours)], found[len(ours) :] or [0.0]
 
     draws = (rng.multinomial(items, np.full(items, 1 / items)) for _ in range(RESAMPLES))
-    of_items = np.var([np.mean(a) - np.mean(b) for a, b in map(scores, draws)])
+    of_items = np.nanvar([np.mean(a) - np.mean(b) for a, b in map(scores, draws)])
     return welch(*scores(np.ones(items)), float(of_items))
 
 

@@ -20,7 +20,8 @@ _INPUTS = "inputs."
 @dataclasses.dataclass(frozen=True)
 class Row:
     name: str
-    # What its runs change in the system's config; None if the row only quotes the paper.
+    # What its runs change in the system's config. Without any, the row only quotes the paper or,
+    # if it names a section, reads that from the runs of the first row that has some.
     settings: Mapping[str, Any] | None = None
     # The paper's figure for each column, or None.
     published: Sequence[float | None] = ()
@@ -132,6 +133,13 @@ def make(args: argparse.Namespace, system: str) -> Plan:
             ]
     if not jobs:
         raise UserError(f"no row of {name} can run: {', '.join(sorted({*left_out.values()}))}")
+    first = next(row for row in rows if row.name in jobs)
+    for at, row in enumerate(rows):
+        if row.settings is None and row.section != Row.section:
+            rows[at], jobs[row.name] = (
+                dataclasses.replace(row, settings=first.settings),
+                jobs[first.name],
+            )
     return Plan(
         name=name,
         title=table["title"],

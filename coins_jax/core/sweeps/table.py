@@ -101,7 +101,8 @@ def collect(
         sections = [run.sections[row.section] for run in runs[row.name]]
         for kind, rows in sections[0]["counts"].items() if sections else ():
             if metric in scorer(kind)(np.sum(rows, axis=0).tolist()):
-                return [Counts(s["keys"], np.array(s["counts"][kind])) for s in sections], scorer(
+                having = (each for each in sections if kind in each["counts"])
+                return [Counts(s["keys"], np.array(s["counts"][kind])) for s in having], scorer(
                     kind
                 )
         return [], None
