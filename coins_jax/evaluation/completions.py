@@ -89,7 +89,7 @@ def _from_steps(row: Row, story: Story) -> Completed:
         steps = reading.parse_json(row.line._replace(text=steps))
     slots = {str(slot + 1): slot for slot in range(len(story.sentences))}
     for step in (Row.of(row.line, each) for each in (steps if isinstance(steps, list) else ())):
-        if (slot := slots.get(step.text("position"))) is None:
+        if (slot := slots.get(step.text("position").removesuffix(".0"))) is None:
             raise UserError(f'{row.where}: a step\'s "position" is no sentence of "story"; {_HOW}')
         missing.add(slot)
         for relation in RELATIONS:

@@ -166,7 +166,7 @@ def test_verdicts_are_written_but_not_over_the_input(command, tmp_path):
     flags = "coins", "judge", f"--input={source}", f"--references={tmp_path}/gold.txt"
     found = json.loads(command(*flags, f"--verdicts={tmp_path}/out.jsonl"))
     assert found["bertscore"] == pytest.approx(100, abs=1e-3)
-    assert [each["story"] for each in read(tmp_path / "out.jsonl")] == [marked(GOOD)]
+    assert [each["coherent"] for each in read(tmp_path / "out.jsonl")] == [True]
     assert "is read by this command" in command(*flags, f"--verdicts={source}", status=1)
 
 

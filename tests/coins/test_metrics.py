@@ -10,9 +10,10 @@ from rouge_score.rouge_scorer import RougeScorer
 from sacrebleu.metrics import BLEU
 
 from coins_jax.core.errors import UserError
+from coins_jax.data.records import Story
 from coins_jax.evaluation.metrics import score, tokenize
 from coins_jax.evaluation.scoring import score_files
-from coins_jax.pipeline.evaluation import _habits
+from coins_jax.evaluation.sections import text_section
 
 TEXTS = st.lists(st.sampled_from(["a", "b", "c", "A", "."]), max_size=8).map(" ".join)
 PAIRS = st.lists(st.tuples(TEXTS, TEXTS), min_size=1, max_size=5)
@@ -70,11 +71,9 @@ def test_no_ngram_spans_two_outputs():
 
 
 def test_a_copy_of_a_given_or_an_earlier_sentence_is_a_repeat():
-    def completion(*story):
-        return {"story": story, "steps": [{"position": 2}, {"position": 3}]}
-
-    found = _habits([completion("A.", "bo ran", "C c c.", "Bo ran!"), completion("A.", "B.", "B.")])
-    assert found == {"words": 3.5, "repeats": 0.5}
+    filled = [("A.", "bo ran", "C c c.", "Bo ran!"), ("A.", "B.", "B.")]
+    found = text_section("nsc", [Story("", each, (1, 2)) for each in filled], filled)["whole"]
+    assert (found["words"], found["repeats"]) == (3.5, 0.5)
 
 
 def test_only_nsc_ignores_case():

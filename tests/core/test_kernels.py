@@ -35,6 +35,10 @@ def is_rounded(array):
     return bool((array == array.astype(jnp.bfloat16)).all())
 
 
+@pytest.mark.skipif(
+    "avx512_bf16" not in kernels.cpu_features(),
+    reason="XLA keeps float32 where bfloat16 is emulated",
+)
 def test_only_bfloat16_programs_get_the_kernels_and_their_narrow_results(monkeypatch):
     assert is_rounded(square("bfloat16")(MATRIX))
     assert not is_rounded(square("float32")(MATRIX))

@@ -10,6 +10,7 @@ import torch
 from coins_jax.core.training.optimizers import Training, adam, bert_adam, momentum_sgd
 
 TRAINING = Training(epochs=1, batch_size=1, learning_rate=0.1, weight_decay=0.1, clip_norm=1)
+WARM = dataclasses.replace(TRAINING, warmup=0.1)
 
 
 def test_weight_decay_spares_biases_and_scales_even_when_stacked():
@@ -34,7 +35,7 @@ def test_gradients_are_clipped_by_their_global_norm():
 
 def test_only_bert_adam_clips_each_tensor_alone():
     gradients = {"a": jnp.array([3.0]), "b": jnp.array([4.0])}
-    optimizer = bert_adam(dataclasses.replace(TRAINING, warmup=0.1), steps=10)
+    optimizer = bert_adam(WARM, steps=10)
     _, ((first_moment, _), *_) = optimizer.update(gradients, optimizer.init(gradients), gradients)
     np.testing.assert_allclose([first_moment[name] / 0.1 for name in "ab"], [[1], [1]], 1e-5)
 
@@ -45,7 +46,7 @@ def test_twenty_steps_with_warm_up_match_numpy(make):
     want = {"kernel": rng.normal(size=(3, 4)), "bias": rng.normal(size=4)}
     got = jax.tree.map(jnp.float32, want)
     m, v = (dict.fromkeys(want, 0) for _ in "mv")
-    optimizer = make(TRAINING, steps, warmup=0.1)
+    optimizer = make(WARM, steps)
     state, update = optimizer.init(got), jax.jit(optimizer.update)
     for k in range(steps):
         # Some are large enough to be clipped, and some so small that epsilon shows.
@@ -71,7 +72,7 @@ def test_twenty_steps_with_warm_up_match_numpy(make):
 @pytest.mark.parametrize("make", [adam, bert_adam])
 @pytest.mark.parametrize("steps", [1, 2, 30])
 def test_every_step_learns(make, steps):
-    optimizer, params = make(TRAINING, steps, warmup=0.1), {"bias": jnp.ones(2)}
+    optimizer, params = make(WARM, steps), {"bias": jnp.ones(2)}
     state = optimizer.init(params)
     for _ in range(steps):
         updates, state = optimizer.update(params, state, params)

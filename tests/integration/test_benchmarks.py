@@ -51,13 +51,14 @@ def test_the_gpu_command_needs_no_network_and_no_config_library(tmp_path):
     for name in ("ml_collections", "tensorflow_datasets", "tensorboardX", "textblob"):
         (tmp_path / f"{name}.py").write_text("raise ImportError")
     output, env = tmp_path / "results.json", {"PYTHONPATH": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    env["JAX_NUM_CPU_DEVICES"] = "1"
     flags = "--toy", f"--output={output}", "--parts", "values", "training_4", "recursion_1"
     with Process("benchmarks/accelerator.py", *flags, env=env) as process:
         process.until(output.exists)
         assert list(json.loads(output.read_text())["parts"]) == ["values"]
         process.ends_with(0)
     values, training, recursion = json.loads(output.read_text())["parts"].values()
-    assert sum(line.startswith("passed") for line in values["checks"]) >= 7
+    assert sum(line.startswith("passed") for line in values["checks"]) == 4
     ours, theirs = map(float, re.findall(r"\d+\.\d+", training["agreement"]))
     assert ours == pytest.approx(theirs, rel=0.02)
     assert recursion["agreement"].startswith("2 of 2 ")

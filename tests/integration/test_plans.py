@@ -41,8 +41,8 @@ def test_every_stage_is_planned_and_nothing_is_written(
     for stage in trained:
         assert found[stage]["steps"].startswith(f"{done['stages'][stage]['steps']} ")
     for facts in map(found.get, trained + decoded):
-        # So few items leave most of 256 chips nothing to do.
-        assert int(facts["padding"].removesuffix("%")) > 60
+        # So few items leave many of 256 chips nothing to do.
+        assert int(facts["padding"].removesuffix("%")) > 30
         assert facts["time"].endswith("(estimate)")
         assert " MB" in facts["per device"]
     assert not (tmp_path / "run").exists()

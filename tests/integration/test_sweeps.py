@@ -11,7 +11,7 @@ from scipy import stats
 
 import coins_jax.cli
 import erec_jax.cli
-from coins_jax.core.sweeps import command
+from coins_jax.core.sweeps import command, plan
 
 TABLES = sorted(path.stem for path in (ROOT / "configs").glob("*_table*.py"))
 OWN = """
@@ -110,7 +110,7 @@ def test_a_sweep_is_split_shares_survives_resumes_and_tabulates(tmp_path, capsys
         ("coins_table4", "--config.trainng.epochs=1", "did you mean training.epochs"),
         ("coins_table4", "--config.method=gpt2", "the table sets method"),
         ("coins_table4", "--seeds=0-4", "whole numbers"),
-        ("coins_table4", "--rows=10", "rows 1 to 9"),
+        ("coins_table4", "--rows=12", "rows 1 to 11"),
         ("coins_table4", "--index=1", "--index=1 is not allowed"),
         ("coins", "--seeds=0", "is no table"),
         ("erec_table3", "--seeds=0", "needs inputs.ceg"),
@@ -166,3 +166,9 @@ def test_rows_with_like_names_are_runs_of_their_own(tmp_path, monkeypatch, capsy
     config.write_text(OWN.replace("=Causal | BERT", "BERT"))
     assert sweep(f"{config}:tiny", tmp_path) == 1
     assert "2 rows are named BERT" in capsys.readouterr().err
+
+
+def test_reference_rows_read_the_first_row_that_runs(tmp_path):
+    flags = ["sweep", "--config=coins_table4:tiny", f"--workdir={tmp_path}", "--rows=3,6"]
+    jobs = plan.make(coins_jax.cli._commands().parse(flags), "coins").jobs
+    assert jobs["The gold"] == jobs["Copying the neighbours"] == jobs["GLUCOSE-GPT-2"]

@@ -36,8 +36,10 @@ _NOT_DATA = re.compile(
 )
 _NOT_UTF8 = re.compile("[\0\udc80-\udcff]")
 _PARQUET = b"PAR1"
-# An array, or one object spread over lines.
-_JSON_DOCUMENT = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*[\[{"]|\{[ \r]*\n)')
+# An array, or one object spread over lines. `[[` before a word marks a written sentence.
+_JSON_DOCUMENT = re.compile(
+    rb'(\xef\xbb\xbf)?\s*(?!\[\[ ?(?!null|NaN)[A-Za-z\x80-\xff])(\[\s*[\[{"]|\{[ \r]*\n)'
+)
 # By how they start: formats that are not text, and what to do with each.
 _BINARY = {
     rb"PK\x03\x04.*(Content_Types|xl/|docProps|opendocument\.spreadsheet)|\xd0\xcf\x11\xe0": (
