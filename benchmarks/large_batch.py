@@ -48,6 +48,7 @@ def main() -> None:
     parser.add_argument("--workdir", type=Path, default="runs/large_batch")
     args = parser.parse_args()
     coins_jax.tune_process()
+    os.environ["COINS_JAX_JUDGE"] = "0"
     run, data = {"coins": coins, "erec": erec}[args.system], Path(os.environ["COINS_JAX_DATA"])
 
     def losses(preset: str, seed: int) -> Counts:

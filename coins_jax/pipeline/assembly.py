@@ -115,10 +115,13 @@ def _scoring_stages(method: Method, corpus: Corpus) -> list[Stage]:
         completions = read_predictions()
         sections = evaluation.story_sections(method, corpus.test, completions, folder)
         sections |= analyse(folder)
-        if is_judged:
-            sections = hosts.on_leader(lambda: with_judge(sections, corpus.test, completions))
-        hosts.on_leader(lambda: files.write_lines(folder / COUNTS, [sections]))
-        return evaluation.results(sections, completions)
+
+        def conclude() -> dict[str, Any]:
+            found = with_judge(sections, corpus.test, completions) if is_judged else sections
+            files.write_lines(folder / COUNTS, [found])
+            return evaluation.results(found, completions)
+
+        return hosts.on_leader(conclude)
 
     tokens = costs.generation(method.settings, corpus.test, rules=method.uses_rules)
     load = functools.cache(lambda: method.generation_load(corpus.test))
