@@ -89,7 +89,7 @@ def _paper(config: ConfigDict) -> None:
 
 def _large_batch(config: ConfigDict) -> None:
     for stage in (config.annotator, config.training):
-        scale_batch(stage, 16)
+        scale_batch(stage, batch=16, rate=2.5)
         stage.update(warmup=0.06, dev_every=200)
 
 

@@ -101,7 +101,7 @@ def _paper(config: ConfigDict) -> None:
 def _large_batch(config: ConfigDict) -> None:
     # COPA and Story Cloze have too few questions for larger batches.
     for stage in (config.pretraining, config.intermediate):
-        scale_batch(stage, 4)
+        scale_batch(stage, batch=4, rate=2.83)
     config.pretraining.probe_every = config.intermediate.dev_every = 50
 
 

@@ -63,10 +63,9 @@ def apply_presets(
         presets[name](config)
 
 
-def scale_batch(stage: ConfigDict, factor: int) -> None:
-    """Adam's rate grows as the square root of the batch (Malladi et al., 2022)."""
-    stage.batch_size *= factor
-    stage.learning_rate *= factor**0.5
+def scale_batch(stage: ConfigDict, *, batch: int, rate: float) -> None:
+    stage.batch_size *= batch
+    stage.learning_rate *= rate
 
 
 def split_spec(spec: str) -> list[str]:
