@@ -91,7 +91,7 @@ def _peer_loop(
         steps.append(rule_sets)
         sets = iter(rule_sets)
         prompts = [
-            unpad(layouts.sentence_prompt(*v, [next(sets), next(sets)], marks)) for v in live
+            unpad(sequencer.layout.sentence_prompt(*v, [next(sets), next(sets)])) for v in live
         ]
         written = sentence_search(prompts, limits.beam, limits.sentence, marks.end, marks.added)
         for (slots, missing), tokens in zip(live, written, strict=True):

@@ -25,14 +25,17 @@ from coins_jax.inputs.vocabulary import Vocabulary
 from coins_jax.layouts import Limits
 from coins_jax.methods.base import Method
 from coins_jax.models import pretrained
-from coins_jax.settings import StoryTraining
+from coins_jax.settings import Choice, StoryTraining
 
 DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
 
 
 # What the benchmarks read of configs/coins.py, which cannot be loaded without ml_collections.
+# The peers follow the paper's recipe.
 SETTINGS = {
     "method": "coins",
+    "recipe": "paper",
+    "choice": Choice(),
     "model": "openai-community/gpt2",
     "dtype": "auto",
     "limits": Limits(sentence=32, rules=48, beam=5, rule_beam=1, repeat_penalty=2.0),

@@ -16,10 +16,10 @@ from coins_jax import layouts
 from coins_jax.core.training.batching import batch_indices, windows
 from coins_jax.data.glucose import read_annotations
 from coins_jax.data.splits import SAMPLE
+from coins_jax.inputs.sequences import Item
 from coins_jax.layouts import PAD
 from coins_jax.methods.base import Method
 from coins_jax.packing import Example, Pair
-from coins_jax.training import Item
 
 
 def joint_items(inputs: Inputs, method: Method) -> list[Item]:

@@ -17,7 +17,7 @@ from coins_jax.core.workflow.stages import read_record, require_finished
 from coins_jax.data import silver, stories
 from coins_jax.data.records import Story
 from coins_jax.data.steering import RulesByPosition, steer
-from coins_jax.decoding.rules import Request, RuleWriter, needed
+from coins_jax.decoding.rules import Request, RuleWriter, length, needed
 from coins_jax.layouts import shows_rules
 from coins_jax.methods import alternatives, annotation
 from coins_jax.methods.alternatives import Search
@@ -49,6 +49,7 @@ class Model:
         *,
         effect: RulesByPosition | None = None,
         cause: RulesByPosition | None = None,
+        start: Mapping[int, str] | None = None,
         n_best: int = 1,
         temperature: float = 0,
         top_p: float = 1,
@@ -57,12 +58,13 @@ class Model:
     ) -> Completion | list[Completion]:
         """Writes the missing sentences of one story, or of each of many.
 
-        `effect` and `cause` give rules by the position of the sentence that they lead to.
+        `effect` and `cause` give rules by the position of the sentence that they lead to, and
+        `start` gives that sentence's first words.
         """
         values = {"n_best": n_best, "temperature": temperature, "top_p": top_p, "seed": seed}
         search, task = configs.build(Search, values), self.settings.task
         given = (stories.from_item(line, item, task) for line, item in tables.from_program(story))
-        prompts = [self.prompt(steer(each, effect, cause)) for each in given]
+        prompts = [self.prompt(steer(each, effect, cause, start)) for each in given]
         found = list(self.completions(prompts, search, memory, Bar(disable=True)))
         return found[0] if tables.is_one(story) else found
 
@@ -91,10 +93,10 @@ class Model:
 
     def prompt(self, story: Story) -> Story:
         """The story without its gold sentences, if the model can complete it as asked."""
-        if story.steering:
+        if story.steering or story.starts:
             self._coins("steering")
-            if not shows_rules(self.settings.sentence_input):
-                raise UserError(f"{story.where}: this model reads no rules; leave them out")
+        if story.steering and not shows_rules(self.settings.sentence_input):
+            raise UserError(f"{story.where}: this model reads no rules; leave them out")
         self.method.check(hidden := story.without_gold())
         return hidden
 
@@ -148,15 +150,21 @@ class Model:
             }
             for (story, wanted), kind in zip(window, is_silver, strict=True):
                 found: silver.RuleSets = {request: next(sets[kind]) for request in wanted}
-                yield silver.to_record(story, self.settings.rules, found)
+                yield silver.to_record(story, self.settings.form, found)
 
     def _write(
         self, is_silver: bool, requests: Sequence[tuple[Story, Sequence[Request]]], bar: tqdm
     ) -> Iterator[list[str]]:
-        sequencer, prompts = self.method.sequencer, []
-        for story, wanted in requests:
-            view = sequencer.view(story, story.unknown)
-            prompts += [sequencer.rule_prompt(view, *request) for request in wanted]
+        sequencer = self.method.sequencer
+        questions = [
+            sequencer.silver_question(story, *request)
+            if is_silver
+            else sequencer.question(story, story.unknown, *request)
+            for story, wanted in requests
+            for request in wanted
+        ]
         writer = self._annotator if is_silver else self._coins("rules").rule_writer
-        rows = writer.batch_size(prompts)
-        return iter(map_in_batches(writer.write_batch, prompts, size=len, batch_size=rows, bar=bar))
+        rows = writer.batch_size(questions)
+        return iter(
+            map_in_batches(writer.write_batch, questions, size=length, batch_size=rows, bar=bar)
+        )

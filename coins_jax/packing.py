@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, Key
 from coins_jax.core.nn.work import Work
 from coins_jax.core.training.batching import round_up
 from coins_jax.core.training.packing import Packing, assign
-from coins_jax.layouts import Tokens
+from coins_jax.layouts import Tokens, stack, tree
 from coins_jax.models.backbone import Backbone
 
 
@@ -20,7 +20,7 @@ class Pair(NamedTuple):
     target: Tokens
 
 
-# Pairs that run together, the start that their prompts share only once.
+# Pairs that run together, any start that they share only once.
 Example = Sequence[Pair]
 
 
@@ -37,8 +37,9 @@ class Rows(NamedTuple):
     tokens: Int[Array | np.ndarray, "rows tokens"]
     positions: Int[Array | np.ndarray, "rows tokens"]
     example: Int[Array | np.ndarray, "rows tokens"]
-    # Which pair of its example a token belongs to, from 1; 0 for the start they share.
-    branch: Int[Array | np.ndarray, "rows tokens"]
+    # The first and the last pair of its example that a token belongs to.
+    first: Int[Array | np.ndarray, "rows tokens"]
+    last: Int[Array | np.ndarray, "rows tokens"]
     # The places whose next token carries loss, that token and its weight.
     places: Int[Array | np.ndarray, "rows targets"]
     labels: Int[Array | np.ndarray, "rows targets"]
@@ -49,17 +50,16 @@ class Rows(NamedTuple):
         return Work(int(np.count_nonzero(self.example)), int(np.count_nonzero(self.weights)))
 
 
-def _shared(example: Example) -> int:
-    # A prompt keeps its last token, whose output predicts the first target.
-    most = min(len(pair.prompt) for pair in example) - 1
-    starts = np.stack([pair.prompt[:most] for pair in example])
-    return int((starts == starts[0]).all(0).cumprod().sum())
+def _in_order(example: Example) -> tuple[list[Pair], Int[np.ndarray, "pairs length"]]:
+    """The pairs and their inputs, sorted so that those with the same start are neighbours."""
+    inputs = [np.concatenate([prompt, target[:-1]]) for prompt, target in example]
+    order = sorted(range(len(inputs)), key=lambda at: inputs[at].tolist())
+    return [example[at] for at in order], stack([inputs[at] for at in order])
 
 
 def size(example: Example) -> Shape:
-    inputs = sum(len(prompt) + len(target) - 1 for prompt, target in example)
-    saved = _shared(example) * (len(example) - 1)
-    return Shape(inputs - saved, sum(len(pair.target) for pair in example))
+    tokens = tree(_in_order(example)[1]).is_node.sum()
+    return Shape(int(tokens), sum(len(pair.target) for pair in example))
 
 
 def best_shape(batches: Sequence[Sequence[Shape]], largest: Shape, devices: int = 1) -> Shape:
@@ -83,37 +83,38 @@ def best_shape(batches: Sequence[Sequence[Shape]], largest: Shape, devices: int 
 
 def pack(examples: Sequence[Example], shape: Shape, vocab_size: int) -> Rows:
     """Rows whose weighted loss is the mean over all target tokens of `examples`."""
-    sizes, parts = [size(example) for example in examples], []
+    parts, places, targets = [], [], []
     for owner, example in enumerate(examples, start=1):
-        shared = _shared(example)
-        for number, (prompt, target) in enumerate(example, start=1):
-            inputs = np.concatenate([prompt, target[:-1]])
-            own = np.arange(0 if number == 1 else shared, len(inputs))
-            branch = np.where(own < shared, 0, number)
-            parts.append((inputs[own], own, np.full(len(own), owner), branch))
-    targets, lengths = [p.target for each in examples for p in each], [len(p[0]) for p in parts]
-    layout = Packing(assign(sizes, shape), list(map(len, examples)), lengths)
-    tokens, positions, owners, branches = (
-        layout.spread([part[field] for part in parts], shape.tokens) for field in range(4)
+        pairs, inputs = _in_order(example)
+        is_node, node, last = tree(inputs)
+        first, positions = is_node.nonzero()
+        parts.append((inputs[is_node], positions, np.full_like(first, owner), first, last[is_node]))
+        spans = zip(node, pairs, strict=True)
+        places.append(np.hstack([at[len(p.prompt) - 1 :][: len(p.target)] for at, p in spans]))
+        targets.append(np.hstack([pair.target for pair in pairs]))
+    sizes = [Shape(len(part[0]), len(each)) for part, each in zip(parts, targets, strict=True)]
+    layout = Packing(assign(sizes, shape), [1] * len(sizes), [size.tokens for size in sizes])
+    tokens, positions, owners, firsts, lasts = (
+        layout.spread([part[field] for part in parts], shape.tokens) for field in range(5)
     )
-    last = [np.arange(end - len(target), end) for end, target in zip(lengths, targets, strict=True)]
-    places, labels = layout.places(last, shape.targets), layout.spread(targets, shape.targets)
+    labels = layout.spread(targets, shape.targets)
     weight = 1 / max(1, sum(size.targets for size in sizes))
     weights = layout.spread([np.full(len(t), weight) for t in targets], shape.targets, np.float32)
     # On the device, an id past the table would be clamped without a word.
     if (top := max(tokens.max(initial=0), labels.max(initial=0))) >= vocab_size:
         raise ValueError(f"token id {top} is outside the embedding table of {vocab_size} rows")
-    return Rows(tokens, positions, owners, branches, places, labels, weights)
+    at = layout.places(places, shape.targets)
+    return Rows(tokens, positions, owners, firsts, lasts, at, labels, weights)
 
 
 def target_states(
     model: Backbone, rows: Rows, keys: Key[Array, " rows"] | None = None
 ) -> Float[Array, "rows targets width"]:
     """The final states that predict the targets."""
-    example, branch = jnp.asarray(rows.example), jnp.asarray(rows.branch)
+    example, first, last = map(jnp.asarray, (rows.example, rows.first, rows.last))
     same_example = example[:, :, None] == example[:, None]
-    same_branch = (branch[:, :, None] == branch[:, None]) | (branch[:, None] == 0)
-    mask = same_example & same_branch & jnp.tri(example.shape[1], dtype=bool)
+    same_pair = first[:, :, None] <= last[:, None]
+    mask = same_example & same_pair & jnp.tri(example.shape[1], dtype=bool)
     tokens, positions = jnp.asarray(rows.tokens), jnp.asarray(rows.positions)
     return model(tokens, positions, mask, keys=keys, places=jnp.asarray(rows.places))
 

@@ -1,12 +1,13 @@
 """The COINS recursion, Algorithm 1 of Paul and Frank (2021), as one scan on the device.
 
-Each step writes rules, then the next sentence, and puts that sentence into the context.
+Each step writes rules, then the next sentence, and puts that sentence into the context. As
+published there is one of each; the default recipe writes several and keeps the best.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +19,18 @@ from coins_jax.core.nn import kernels
 from coins_jax.core.parallel.mesh import on_each_device
 from coins_jax.decoding import generate
 from coins_jax.decoding.beam import Hypotheses
+from coins_jax.decoding.cache import ALONE, Lanes
+from coins_jax.decoding.choice import Candidates, Chooser, Situation
 from coins_jax.decoding.sampling import Sampling
-from coins_jax.layouts import PAD, Limits, Markers, SentenceInput
+from coins_jax.layouts import PAD, Layout, Limits, Markers, SentenceInput, joined
 from coins_jax.models.backbone import Backbone
 
 
 class Drafts(NamedTuple):
-    """Incomplete stories. Step k fills a story's k-th missing slot; later steps skip the story."""
+    """Incomplete stories. Step k fills a story's k-th missing slot; later steps skip the story.
+
+    A missing slot holds nothing, or the tokens that its sentence has to start with.
+    """
 
     slots: Int[Array, "stories slots width"]
     missing: Bool[Array, "stories slots"]
@@ -46,7 +52,10 @@ class Steps(NamedTuple):
     memory: Memory | None
 
 
-@functools.partial(kernels.jit, static_argnames=("marks", "limit", "beam", "rules", "penalty"))
+_SEARCH = "marks", "limit", "beam", "rules", "penalty", "banned", "lanes"
+
+
+@functools.partial(kernels.jit, static_argnames=_SEARCH)
 def write(
     model: Backbone,
     prompts: Int[Array, "rows length"],
@@ -56,23 +65,19 @@ def write(
     beam: int,
     rules: bool,
     sampling: Sampling | None = None,
+    known: Int[Array, "rows known"] | None = None,
     penalty: float = 0,
+    banned: tuple[int, ...] = (),
+    lanes: Lanes = ALONE,
 ) -> Int[Array, "rows limit"]:
-    """The best continuation of each prompt, or a sampled one, without `[END]`."""
+    """The best continuation of each prompt, or a sampled one, without `[END]`. See `generate`."""
+    options: dict[str, Any] = {"penalty": penalty, "banned": banned, "lanes": lanes}
 
-    def search(model: Backbone, rows: tuple[Array, Sampling | None]) -> Hypotheses:
-        return generate(
-            model,
-            rows[0],
-            marks,
-            limit=limit,
-            beam=beam,
-            rules=rules,
-            sampling=rows[1],
-            penalty=penalty,
-        )
+    def search(model: Backbone, rows: dict[str, Any]) -> Hypotheses:
+        return generate(model, marks=marks, limit=limit, beam=beam, rules=rules, **rows, **options)
 
-    best = on_each_device(search, model, (prompts, sampling)).best(marks.end)
+    rows = {"prompts": prompts, "sampling": sampling, "known": known}
+    best = on_each_device(search, model, rows).best(marks.end)
     if not rules:
         return best
     # A rule set that reached the limit was stopped inside a rule.
@@ -84,30 +89,46 @@ def write(
 class Stepper:
     """The two halves of a step, for a batch inside jit. A method can replace either.
 
-    A row of prompts that is all padding needs no output.
+    With a `chooser`, a story has a row for each candidate. A row of padding needs no output.
     """
 
     marks: Markers
     limits: Limits
     shown: SentenceInput = "full"
+    chooser: Chooser | None = None
+
+    @property
+    def layout(self) -> Layout:
+        return self.chooser.wording if self.chooser else Layout(self.marks)
 
     def rules(
         self, model: Backbone, prompts: Int[Array, "rows length"]
     ) -> Int[Array, "rows limit"]:
-        limit, beam = self.limits.rules, self.limits.for_rules
-        return write(model, prompts, self.marks, limit=limit, beam=beam, rules=True)
+        return write(model, prompts, self.marks, **self.rule_search(prompts))
 
     def sentence(
         self,
         model: Backbone,
-        prompts: Int[Array, "stories length"],
-        slots: Int[Array, "stories slots width"],
-    ) -> Int[Array, "stories limit"]:
+        prompts: Int[Array, "rows length"],
+        slots: Int[Array, "rows slots width"],
+    ) -> Int[Array, "rows limit"]:
         """`slots` hold the sentences that are given or already written."""
-        limit, beam, penalty = self.limits.sentence, self.limits.beam, self.limits.repeat_penalty
-        return write(
-            model, prompts, self.marks, limit=limit, beam=beam, rules=False, penalty=penalty
-        )
+        return write(model, prompts, self.marks, **self.sentence_search(slots))
+
+    def rule_search(self, prompts: Int[Array, "rows length"]) -> dict[str, Any]:
+        search = {"limit": self.limits.rules, "beam": self.limits.for_rules, "rules": True}
+        return search | (self._in_lanes(self.chooser.rule_lanes, prompts) if self.chooser else {})
+
+    def sentence_search(self, slots: Int[Array, "rows slots width"]) -> dict[str, Any]:
+        limits = self.limits
+        search = {"limit": limits.sentence, "beam": limits.beam, "rules": False}
+        if not self.chooser:
+            return search | {"penalty": limits.repeat_penalty}
+        return search | self._in_lanes(self.chooser.sentence_lanes, lax.collapse(slots, 1))
+
+    def _in_lanes(self, lanes: Lanes, known: Array) -> dict[str, Any]:
+        penalty, banned = self.limits.repeat_penalty, self.layout.banned
+        return {"beam": 1, "lanes": lanes, "penalty": penalty, "known": known, "banned": banned}
 
 
 def _rule_states(
@@ -144,82 +165,86 @@ def recurse(
 def branch(
     rule_model: Backbone,
     sentence_model: Backbone,
-    drafts: Drafts,
+    now: Situation,
     stepper: Stepper,
     *,
     context_length: int,
     count: int,
     sampling: Sampling | None,
-) -> tuple[Int[Array, "stories 2 rule_limit"], Hypotheses]:
-    """The first step alone: its rules and its `count` best sentences, or a sample of each."""
-    marks, limits = stepper.marks, stepper.limits
+) -> Candidates:
+    """One step alone, with at least `count` candidates. They are sampled, if so wanted."""
+    marks = stepper.marks
 
-    def step(
-        models: tuple[Backbone, Backbone], rows: tuple[Drafts, Sampling | None]
-    ) -> tuple[Array, Hypotheses]:
-        (slots, missing, forced, is_forced), sampling = rows
-        write_rules = functools.partial(stepper.rules, models[0])
-        if sampling:
-            keys = jax.vmap(lambda key: jax.random.split(key, 3))(sampling.keys)
-            for_rules = Sampling(keys[:, 1:].ravel(), *(each.repeat(2) for each in sampling[1:]))
-            write_rules = functools.partial(
-                write,
-                models[0],
-                marks=marks,
-                limit=limits.rules,
-                beam=1,
-                rules=True,
-                sampling=for_rules,
+    def step(models: tuple[Backbone, Backbone], rows: tuple[Situation, Sampling | None]) -> Any:
+        now, sampling = rows
+
+        def drawing(part: int, rows: int) -> dict[str, Any]:
+            return (
+                {"sampling": sampling.split(part, rows), "beam": 1, "penalty": 0}
+                if sampling
+                else {}
             )
-            sampling = sampling._replace(keys=keys[:, 0])
-        _, rules, prompts = _inference_step(
-            stepper, context_length, write_rules, (slots, missing), (forced[:, 0], is_forced[:, 0])
-        )
-        beam = 1 if sampling else max(count, limits.beam)
-        return rules, generate(
-            models[1],
-            prompts,
-            marks,
-            limit=limits.sentence,
-            beam=beam,
-            rules=False,
-            keep=count,
-            sampling=sampling,
-            penalty=0 if sampling else limits.repeat_penalty,
-        )
 
-    return on_each_device(step, (rule_model, sentence_model), (drafts, sampling))
+        def write_rules(prompts: Array) -> Array:
+            search = stepper.rule_search(prompts) | drawing(1, len(prompts))
+            return write(models[0], prompts, marks, **search)
+
+        def search(prompts: Array, slots: Array) -> Hypotheses:
+            options = stepper.sentence_search(slots)
+            if not stepper.chooser:
+                options |= {"beam": max(count, options["beam"]), "keep": count}
+            return generate(models[1], prompts, marks, **options | drawing(0, len(prompts)))
+
+        prompts = _rule_prompts(stepper, context_length, now)
+        if stepper.chooser:
+            writers = write_rules, lambda *inputs: search(*inputs).best(marks.end)
+            return stepper.chooser.candidates(
+                now, prompts, *writers, models[1], stepper.shown, context_length
+            )
+        rules, prompts = _inference_step(stepper, context_length, write_rules, now, prompts)
+        tokens, scores = search(joined(prompts, starts := now.starts(prompts)), now.slots)
+        written = jnp.where(tokens == marks.end, PAD, tokens)
+        sentences = jax.vmap(joined, (None, 1, None), 1)(starts, written, stepper.limits.sentence)
+        return Candidates(rules[:, None].repeat(scores.shape[1], 1), sentences, scores)
+
+    return on_each_device(step, (rule_model, sentence_model), (now, sampling))
+
+
+def _rule_prompts(
+    stepper: Stepper, context_length: int, now: Situation
+) -> Int[Array, "stories 2 length"]:
+    slot_count, width = now.slots.shape[1:]
+    room = context_length + width + stepper.layout.markup(slot_count)
+
+    def both(slots: Array, missing: Array) -> Int[Array, "2 length"]:
+        subjects = layouts.rule_subjects(slots, missing)
+        prompts = (stepper.layout.rule_prompt(slots, missing, subjects[r], r) for r in range(2))
+        return jnp.stack([layouts.squeeze(prompt, room) for prompt in prompts])
+
+    return jax.vmap(both)(now.slots, now.missing)
 
 
 def _inference_step(
     stepper: Stepper,
     context_length: int,
     write_rules: Callable[[Array], Array],
-    known: tuple[Array, Array],
-    given: tuple[Array, Array],
-) -> tuple[Array, Int[Array, "stories 2 rule_limit"], Array]:
-    """Lines 5 to 7. Returns the rule model's prompts, its rules, and the sentence's prompt."""
-    (slots, missing), (forced, is_forced) = known, given
-    marks, width = stepper.marks, slots.shape[2]
-
-    def rule_prompts(story: Array, slots: Array, subjects: Array) -> Int[Array, "2 length"]:
-        prompts = (layouts.rule_prompt(story, slots[subjects[r]], r, marks) for r in range(2))
-        return jnp.stack([layouts.squeeze(p, context_length + width + 1) for p in prompts])
+    now: Situation,
+    prompts: Int[Array, "stories 2 length"],
+) -> tuple[Int[Array, "stories 2 rule_limit"], Int[Array, "stories length"]]:
+    """Lines 5 to 7, as published. Returns the rules and the sentence's prompt."""
+    slots, missing, forced, is_forced = now
 
     def sentence_prompt(slots: Array, missing: Array, rules: Array) -> Int[Array, " length"]:
-        prompt = layouts.sentence_prompt(slots, missing, list(rules), marks, stepper.shown)
+        prompt = stepper.layout.sentence_prompt(slots, missing, list(rules), stepper.shown)
         return layouts.squeeze(prompt, context_length + 2 * stepper.limits.rules + 3)
 
-    story = jax.vmap(functools.partial(layouts.context, marks=marks))(slots, missing)
-    subjects = jax.vmap(layouts.rule_subjects)(slots, missing)
-    present = subjects >= 0
-
-    prompts = lax.collapse(jax.vmap(rule_prompts)(story, slots, subjects), 0, 2)
-    rules = write_rules(jnp.where((present & ~is_forced).reshape(-1, 1), prompts, PAD))
+    present = jax.vmap(layouts.rule_subjects)(slots, missing) >= 0
+    rules = write_rules(
+        lax.collapse(jnp.where((present & ~is_forced)[..., None], prompts, PAD), 0, 2)
+    )
     rules = jnp.where((present & is_forced)[..., None], forced, rules.reshape(forced.shape))
-
     wanted = jax.vmap(sentence_prompt)(slots, missing, rules)
-    return prompts, rules, jnp.where(missing.any(1, keepdims=True), wanted, PAD)
+    return rules, jnp.where(missing.any(1, keepdims=True), wanted, PAD)
 
 
 def _scan(
@@ -231,12 +256,30 @@ def _scan(
 ) -> Steps:
     (rule_model, sentence_model), (stories, _, width) = models, drafts.slots.shape
     write_rules = functools.partial(stepper.rules, rule_model)
+    write_sentence = functools.partial(stepper.sentence, sentence_model)
 
     def step(known: tuple[Array, Array], given: tuple[Array, Array]) -> tuple[tuple, Steps]:
-        slots, missing = known
-        prompts, rules, wanted = _inference_step(stepper, context_length, write_rules, known, given)
-        # Line 8: the generation step.
-        sentence = stepper.sentence(sentence_model, wanted, slots)
+        (slots, missing), now = known, Situation(*known, *given)
+        prompts = _rule_prompts(stepper, context_length, now)
+        if stepper.chooser:
+            found = stepper.chooser.candidates(
+                now,
+                prompts,
+                write_rules,
+                write_sentence,
+                sentence_model,
+                stepper.shown,
+                context_length,
+            )
+            rules, sentence = (
+                each[jnp.arange(stories), found.scores.argmax(1)] for each in found[:2]
+            )
+        else:
+            rules, wanted = _inference_step(stepper, context_length, write_rules, now, prompts)
+            # Line 8: the generation step.
+            starts = now.starts(wanted)
+            written = write_sentence(joined(wanted, starts), slots)
+            sentence = joined(starts, written, written.shape[1])
 
         # Line 13: the sentence fills the first missing slot.
         filled = missing & (jnp.cumsum(missing, axis=1) == 1)
@@ -245,7 +288,7 @@ def _scan(
 
         remembered = None
         if memory:
-            states = _rule_states(rule_model, prompts, lax.collapse(rules, 0, 2))
+            states = _rule_states(rule_model, *(lax.collapse(a, 0, 2) for a in (prompts, rules)))
             mask = (rules != PAD).reshape(stories, -1)
             remembered = Memory(states.reshape(*mask.shape, -1), mask)
         return (slots, missing & ~filled), Steps(sentence, rules, remembered)

@@ -1,7 +1,8 @@
 """The types of COINS's settings. configs/coins.py gives their values."""
 
 import dataclasses
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 from coins_jax.core.configs import Adapters, Amount, Count, Dtype, Name, Positive, Range, Share
 from coins_jax.core.parallel.microbatches import Machine
@@ -9,12 +10,13 @@ from coins_jax.core.training.optimizers import Training
 from coins_jax.data.records import RuleForm, Task
 from coins_jax.layouts import Limits, SentenceInput
 
+Recipe = Literal["foretell", "paper"]
 # Those that only some methods read.
 KNOWLEDGE_PATHS = ("conceptnet", "atomic", "omcs", "word_vectors")
 DATA_PATHS = ("train", "dev", "test", "glucose", "rules", *KNOWLEDGE_PATHS)
 INPUTS = ("model", "init_from", "data.sample", *(f"data.{name}" for name in DATA_PATHS))
 # The keys and sections that matter to no training, and those that matter only to the last.
-AFTER_TRAINING = ("analyses", "limits.repeat_penalty")
+AFTER_TRAINING = ("analyses", "choice", "limits.repeat_penalty")
 LAST_STAGE = (
     *AFTER_TRAINING,
     *("seed", "training", "warm_start", "sentence_input", "grf", "recurrent"),
@@ -34,6 +36,7 @@ class Data:
     max_train: Count
     max_dev: Count
     max_test: Count
+    max_glucose: Count
     conceptnet: str
     atomic: str
     omcs: str
@@ -48,6 +51,18 @@ class Analyses:
     ablations: bool = False
     other_rules: bool = False
     rule_quality: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """How a step chooses among its candidates."""
+
+    candidates: Annotated[int, Range(2, 65)] = 8
+    ending_weight: Amount = 1.0
+    novelty_weight: Amount = 1.0
+
+
+CHOICE_KEYS = tuple(f"choice.{field.name}" for field in dataclasses.fields(Choice))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +101,8 @@ class Recurrent:
 class Settings(Machine):
     method: Name
     task: Task
-    rules: RuleForm
+    recipe: Literal["auto", Recipe]
+    rules: Literal["auto", RuleForm]
     model: str
     init_from: str
     seed: Count
@@ -94,6 +110,7 @@ class Settings(Machine):
     dtype: Dtype
     data: Data
     limits: Limits
+    choice: Choice
     silver_beam: Annotated[int, Range(0, 101)]
     annotator: StoryTraining
     training: StoryTraining
@@ -107,6 +124,18 @@ class Settings(Machine):
     grf: Grf
     recurrent: Recurrent
     sentence_input: SentenceInput
+
+    def following(self, stored: Mapping[str, Any]) -> Self:
+        """With `auto` settled, as in the `stored` settings of any run that this goes on from."""
+        recipe = stored.get("recipe", "foretell") if self.recipe == "auto" else self.recipe
+        settled = dataclasses.replace(self, recipe=recipe)
+        rules = stored.get("rules", settled.form) if self.rules == "auto" else self.rules
+        return dataclasses.replace(settled, rules=rules)
+
+    @property
+    def form(self) -> RuleForm:
+        usual: RuleForm = "general" if self.recipe == "paper" else "specific"
+        return usual if self.rules == "auto" else self.rules
 
     @property
     def annotator_beam(self) -> int:

@@ -17,12 +17,11 @@ from coins_jax.core.parallel.microbatches import Hardware, map_rows
 from coins_jax.core.training import optimizers, trainer
 from coins_jax.core.training.batching import Epochs
 from coins_jax.core.training.packing import largest
+from coins_jax.inputs.sequences import Item
 from coins_jax.models.backbone import BackboneConfig
 from coins_jax.packing import Example, Rows, Shape
 from coins_jax.settings import StoryTraining
 
-# What one story or annotation gives each model to learn.
-Item = Mapping[str, Sequence[Example]]
 # Makes an optimiser from the number of steps in all, and in an epoch.
 Optimizer = Callable[[int, int], optax.GradientTransformation]
 

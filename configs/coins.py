@@ -6,14 +6,15 @@ from ml_collections import ConfigDict
 
 from coins_jax.core.config_files import apply_presets, as_defaults, scale_batch
 from coins_jax.core.configs import Adapters
-from coins_jax.settings import Analyses, Grf, Knowledge, Recurrent
+from coins_jax.settings import Analyses, Choice, Grf, Knowledge, Recurrent
 
 
 def get_config(preset: str = "") -> ConfigDict:
     config = ConfigDict()
     config.method = "coins"  # Or gpt2, ke, glucose_gpt2, gpt2_omcs, grf, seq2seq, ie_ga.
     config.task = "nsc"  # Or seg.
-    config.rules = "general"  # Or specific.
+    config.recipe = "auto"  # Or foretell, paper.
+    config.rules = "auto"  # Or specific, general.
     config.model = "openai-community/gpt2"  # Or any GPT-2, Llama or Qwen2.
     config.init_from = ""
     config.seed = 0
@@ -37,8 +38,10 @@ def get_config(preset: str = "") -> ConfigDict:
         "max_train": 0,
         "max_dev": 0,
         "max_test": 0,
+        "max_glucose": 0,
     }
-    config.limits = {"sentence": 32, "rules": 48, "beam": 5, "rule_beam": 1, "repeat_penalty": 2.0}
+    config.limits = {"sentence": 32, "rules": 32, "beam": 5, "rule_beam": 1, "repeat_penalty": 2.0}
+    config.choice = asdict(Choice())
     config.silver_beam = 0  # 0 is the beam of other rules.
 
     optimizer = {"weight_decay": 0.0, "clip_norm": 1.0, "warmup": 0.0, "dev_every": 0}
@@ -78,7 +81,7 @@ def _smollm2(config: ConfigDict) -> None:
 
 
 def _paper(config: ConfigDict) -> None:
-    config.data.sample = False
+    config.recipe, config.rules, config.data.sample = "paper", "general", False
     config.limits.update(rules=128, rule_beam=0, repeat_penalty=0.0)
     config.added_token_boost = 1.0
     config.warm_start = False

@@ -6,6 +6,7 @@ from ml_collections import ConfigDict
 def get_config(preset: str = "") -> ConfigDict:
     config = ConfigDict()
     config.system = "coins"
+    config.defaults = [("recipe", "paper")]
     config.title = "COINS, Table 5: what the sentence model is shown"
     config.columns = [
         ("ppl", "PPL"),

@@ -6,6 +6,7 @@ from ml_collections import ConfigDict
 def get_config(preset: str = "") -> ConfigDict:
     config = ConfigDict()
     config.system = "coins"
+    config.defaults = [("recipe", "paper")]
     config.title = "COINS, Table 6: BLEU-1 of rules against GLUCOSE's"
     config.columns = [
         (f"{context}_{relation}", f"{heading} {relation}")

@@ -34,6 +34,14 @@ def _commands() -> parsing.Commands:
             metavar=("POSITION", "RULE"),
             help="a rule for the step that writes this sentence, from 1; may be repeated",
         )
+    complete.add_argument(
+        "--start",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("POSITION", "WORDS"),
+        help="the first words of this sentence; may be repeated",
+    )
     complete.add_argument("--n_best", default=1, help="completions of each story, with scores")
     complete.add_argument("--temperature", default=0, help="above 0, sample in place of searching")
     complete.add_argument(

@@ -83,9 +83,9 @@ def _spooled(stories: Iterable[Story]) -> Iterator[tuple[Iterator[Story], int]]:
     """The stories and their number, once all have been read. They wait on disk, not in memory."""
 
     def restored(line: str) -> Story:
-        name, sentences, missing, where, steering = json.loads(line)
+        name, sentences, missing, where, steering, starts = json.loads(line)
         given = [Steering(*each) for each in steering]
-        return Story(name, tuple(sentences), tuple(missing), where, given)
+        return Story(name, tuple(sentences), tuple(missing), where, given, [*map(tuple, starts)])
 
     with tempfile.TemporaryFile("w+", encoding="utf-8") as spool:
         count = sum(bool(spool.write(files.to_line(dataclasses.astuple(s)))) for s in stories)
@@ -120,6 +120,8 @@ def complete(args: argparse.Namespace) -> None:
         {position: [rule for at, rule in flags if at == position] for position, _ in flags}
         for flags in (args.effect, args.cause)
     )
+    if len(start := dict(args.start)) < len(args.start):
+        raise UserError("--start names a position twice; give its first words once")
     if args.memory and args.output and outputs.is_same(args.memory, args.output):
         raise UserError("--memory and --output name one file; give each its own")
     given = read_prompts(args.input, model.settings.task)
@@ -131,7 +133,10 @@ def complete(args: argparse.Namespace) -> None:
         return completion
 
     with (
-        _spooled(model.prompt(steer(story, effect, cause)) for story in given) as (stories, count),
+        _spooled(model.prompt(steer(story, effect, cause, start)) for story in given) as (
+            stories,
+            count,
+        ),
         outputs.destination(args.output, *files_read(args.input)) as file,
         outputs.destination(args.memory, *files_read(args.input)) as arrays,
         progress("complete", count, "story") as bar,

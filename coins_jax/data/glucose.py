@@ -3,7 +3,6 @@
 import collections
 import functools
 import logging
-import re
 from collections.abc import Collection, Iterator
 from typing import get_args
 
@@ -13,9 +12,8 @@ from coins_jax.core.io.prose import sentences_of
 from coins_jax.core.io.reading import Line, Path
 from coins_jax.core.io.tables import Row
 from coins_jax.core.text.sentences import Break, clean, split_into, split_sentences
+from coins_jax.data.events import CONNECTIVE
 from coins_jax.data.records import Annotation, RuleForm, Story
-
-CONNECTIVE = re.compile(r">(?:Causes/Enables|Motivates|Enables|Causes|Results in)>")
 
 _CAUSE_DIMENSIONS = range(1, 6)
 _EFFECT_DIMENSIONS = range(6, 11)

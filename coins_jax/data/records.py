@@ -36,6 +36,8 @@ class Story:
     missing: tuple[int, ...] = ()
     where: str = dataclasses.field(default="", compare=False)
     steering: Sequence[Steering] = dataclasses.field(default=(), hash=False)
+    # The words that a missing slot's sentence has to start with.
+    starts: Sequence[tuple[int, str]] = dataclasses.field(default=(), hash=False)
 
     @functools.cached_property
     def key(self) -> str:
@@ -60,6 +62,18 @@ class Story:
         """For each missing sentence, the Effect and the Cause rules that the user gave."""
         given = {(slot, relation): rules for slot, relation, rules in self.steering}
         return [[given.get((slot, relation)) for relation in RELATIONS] for slot in self.missing]
+
+    @property
+    def subjects(self) -> tuple[int, int]:
+        """The slots around the first gap, which Effect and Cause concern; -1 if there is none."""
+        later = range(self.missing[0], len(self.sentences))
+        return self.missing[0] - 1, next((at for at in later if at not in self.missing), -1)
+
+    def with_next(self, sentence: str) -> Self:
+        """With its first missing slot filled."""
+        slot, *later = self.missing
+        sentences = (*self.sentences[:slot], sentence, *self.sentences[slot + 1 :])
+        return dataclasses.replace(self, sentences=sentences, missing=tuple(later))
 
     def without_gold(self) -> Self:
         given = ("" if slot in self.missing else text for slot, text in enumerate(self.sentences))

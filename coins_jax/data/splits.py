@@ -39,6 +39,8 @@ class Corpus:
     test: list[Story]
     annotator_train: list[Annotation]
     annotator_dev: list[Annotation]
+    # All that training may read, however few the annotator learns from.
+    given: list[Annotation]
     history: History
     # Sizes, hashes and what was removed, for results.json.
     report: dict[str, Any]
@@ -106,6 +108,20 @@ def _draw[Record: (Story, Annotation)](
     return draw(records, list(map(fingerprint, records)), count, seed)
 
 
+def _first_rows(annotations: list[Annotation], count: int, seed: int) -> list[Annotation]:
+    """Story by story, since the rows of one share their reading of it."""
+    order = sorted(
+        annotations,
+        key=lambda each: (
+            hash_texts([str(seed), fingerprint(each)]),
+            each.slot,
+            each.effect,
+            each.cause,
+        ),
+    )
+    return order[:count]
+
+
 def _fingerprints(*groups: Records) -> set[str]:
     return {fingerprint(record) for group in groups for record in group}
 
@@ -134,7 +150,7 @@ def build_corpus(settings: Settings, earlier: History) -> Corpus:
         return _draw(_without(records, taken), math.ceil(data.held_out * stories), seed)
 
     pool, dev, test = map(read, ("train", "dev", "test"))
-    glucose = read_annotations(data.glucose, settings.rules) if data.glucose else []
+    glucose = read_annotations(data.glucose, settings.form) if data.glucose else []
     inputs: dict[str, Records] = {"train": pool, "dev": dev, "test": test, "glucose": glucose}
     hashes = {name: content_hash(records) for name, records in inputs.items() if records}
     if seen := [story for story in test if fingerprint(story) in earlier.trained]:
@@ -153,7 +169,12 @@ def build_corpus(settings: Settings, earlier: History) -> Corpus:
     annotations = _without(glucose, scored)
     annotator_dev = hold_out(annotations, len(_fingerprints(annotations)), earlier.trained)
     held_out = {*earlier.held_out, *_fingerprints(annotator_dev)}
-    annotator_train = _without(annotations, held_out)
+    annotator_train = given = _without(annotations, held_out)
+    if data.max_glucose:
+        annotator_train = _first_rows(annotator_train, data.max_glucose, seed)
+        annotator_dev = _first_rows(
+            annotator_dev, math.ceil(data.held_out * data.max_glucose), seed
+        )
     unscored = _without(pool, scored)
     train = _without(unscored, held_out)
     removed = {
@@ -192,4 +213,4 @@ def build_corpus(settings: Settings, earlier: History) -> Corpus:
     }
     trained = {*earlier.trained, *_fingerprints(train, annotator_train)}
     history = History(sorted(trained), sorted(held_out))
-    return Corpus(train, dev, test, annotator_train, annotator_dev, history, report)
+    return Corpus(train, dev, test, annotator_train, annotator_dev, given, history, report)

@@ -1,6 +1,5 @@
 """The layouts of story files: telling them apart and parsing each."""
 
-import dataclasses
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
@@ -11,7 +10,7 @@ from coins_jax.core.io.tables import Row, mostly
 from coins_jax.core.text.sentences import clean, detokenize, ends_sentence, split_sentences
 from coins_jax.data.masks import MASK, parse_masked
 from coins_jax.data.records import Story, Task
-from coins_jax.data.steering import from_entries
+from coins_jax.data.steering import with_entries
 
 _FOREIGN_COLUMNS = {
     "selectedsentence": "GLUCOSE rules",
@@ -114,7 +113,7 @@ def from_row(row: Row, task: Task | None) -> Story:
         missing = sorted({*missing, *(slots[number] for number in numbers)})
     story = _story(row.line, sentences, missing, row.id("storyid", "id"))
     if task and (rules := row.raw("rules")) and not isinstance(rules, float):
-        return dataclasses.replace(story, steering=from_entries(row.line, rules))
+        return with_entries(story, row.line, rules)
     return story
 
 

@@ -7,8 +7,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from coins_jax.decoding.beam import Constraints, Decoder, Hypotheses, Repeats, Strategy, beam_search
-from coins_jax.decoding.cache import SEARCH_TILE, Cache, append, capacity, read_prompts
-from coins_jax.decoding.sampling import Sampling
+from coins_jax.decoding.cache import (
+    ALONE,
+    SEARCH_TILE,
+    Cache,
+    Lanes,
+    Merged,
+    append_to_lanes,
+    capacity,
+    read_prompts,
+)
+from coins_jax.decoding.sampling import Sampling, Spread
 from coins_jax.decoding.storage import in_tiles
 from coins_jax.layouts import PAD, Markers
 from coins_jax.models.backbone import Backbone
@@ -26,19 +35,24 @@ def generate(
     keep: int = 1,
     sampling: Sampling | None = None,
     penalty: float = 0,
+    known: Int[Array, "rows known"] | None = None,
+    banned: tuple[int, ...] = (),
+    lanes: Lanes = ALONE,
 ) -> Hypotheses:
     """Continues each right-padded prompt; a row of padding is left alone.
 
     Added tokens are banned, except `[RULE]` when writing `rules`. A `head` turns some rows' final
     states into log-probabilities, in place of the model's own. For `keep`, see `Strategy`.
-    `penalty` is for repeating the story, which in a prompt runs from `[SOS]` on.
+    `penalty` is for repeating `known`, or else the story that runs from a prompt's `[SOS]` on.
+    Unless they sample, `lanes` with the same prompt spread out over its likely continuations.
     """
     lengths = (prompts != PAD).sum(1)
     # The prompt's last token is the search's first step, which gives the first logits.
     cached = jnp.maximum(lengths - 1, 0)
+    room = capacity(model.config, prompts.shape[1] + lanes.extra, lanes.width * beam, limit)
+    merged, entries = Merged.of(prompts, lanes, room), jnp.arange(room)
     # Every row's new entries follow the longest prompt.
-    offset = cached.max()
-    entries = jnp.arange(capacity(model.config, prompts.shape[1], beam, limit))
+    offset = merged.lengths.max()
 
     def step(
         rows: Int[Array, " tile"],
@@ -47,26 +61,36 @@ def generate(
         ancestors: Bool[Array, "tile beam entries"],
         cache: Cache,
     ) -> tuple[Float[Array, "tile beam vocab"], Array, Cache]:
-        start = cached.at[rows].get(mode="clip")[:, None]
-        places = offset + position * beam + jnp.arange(beam)[None]
+        positions = cached.at[rows].get(mode="clip")[:, None] + position + jnp.zeros(beam, int)
+        lane = (rows if in_tiles() else jnp.arange(len(rows)))[:, None] % lanes.width
+        places = offset + (position * lanes.width + lane) * beam + jnp.arange(beam)
         real = (rows < len(prompts))[:, None, None]
         ancestors = ancestors & real | (entries == places[..., None])
-        states, cache = append(model, cache, rows, tokens, start + position, places, ancestors)
+        inputs = tokens, positions, places, ancestors
+        states, cache = append_to_lanes(model, cache, rows, lanes.width, *inputs)
         log_probs = head(rows, states) if head else jax.nn.log_softmax(model.logits(states))
         return log_probs, ancestors, cache
 
-    vocabulary = jnp.arange(model.config.table_rows)
-    unwanted = [token for token in marks.added if not (rules and token == marks.rule)]
-    story = jnp.where(jnp.cumsum(prompts == marks.sos, axis=1) > 0, prompts, PAD)
     decoder = Decoder(
         step,
         first=prompts[jnp.arange(len(prompts)), cached],
         active=lengths > 0,
-        state=entries < cached[:, None],
-        cache=read_prompts(model, prompts, cached, len(entries)),
-        tile=max(1, SEARCH_TILE // beam) if in_tiles() else None,
+        state=merged.of_each_lane,
+        cache=read_prompts(model, merged)[0],
+        tile=_tile(len(prompts), beam, lanes) if in_tiles() else None,
     )
-    banned = jnp.isin(vocabulary, jnp.array(unwanted)) | (vocabulary >= model.config.vocab_size)
-    repeats = Repeats(story, penalty) if penalty else None
-    constraints = Constraints(marks.end, limit, banned, repeats)
-    return beam_search(decoder, constraints, Strategy(beam, keep, sampling))
+    unwanted = [*banned, *(token for token in marks.added if not (rules and token == marks.rule))]
+    is_banned = jnp.arange(model.config.table_rows) >= model.config.vocab_size
+    if known is None:
+        known = jnp.where(jnp.cumsum(prompts == marks.sos, axis=1) > 0, prompts, PAD)
+    repeats = Repeats(known, penalty) if penalty else None
+    constraints = Constraints(
+        marks.end, limit, is_banned.at[jnp.array(unwanted)].set(True), repeats
+    )
+    spread = Spread.over(prompts, lanes.width) if lanes.width > 1 and not sampling else None
+    return beam_search(decoder, constraints, Strategy(beam, keep, sampling, spread))
+
+
+def _tile(rows: int, beam: int, lanes: Lanes) -> int:
+    """Lanes end at very different lengths, so their tiles are small."""
+    return max(1, SEARCH_TILE // beam) if lanes.width == 1 else max(lanes.width, min(32, rows // 4))

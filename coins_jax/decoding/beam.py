@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from coins_jax.core.nn.layers import at_places
-from coins_jax.decoding.sampling import Sampling, sample_token
+from coins_jax.decoding.sampling import Sampling, Spread, sample_token, top_k
 from coins_jax.layouts import PAD
 
 # (rows, position, last tokens, per-beam state, cache) -> (log-probabilities, state, cache).
@@ -19,7 +19,6 @@ Step = Callable[
     [Int[Array, " tile"], Int[Array, ""], Int[Array, "tile beam"], PyTree, PyTree],
     tuple[Float[Array, "tile beam vocab"], PyTree, PyTree],
 ]
-BLOCK = 128
 
 
 class Repeats(NamedTuple):
@@ -59,6 +58,8 @@ class Strategy(NamedTuple):
     keep: int = 1
     # With this, a search of width 1 samples. Its score is still the model's own.
     sampling: Sampling | None = None
+    # With this, a search of width 1 takes its own way among those with the same prompt.
+    spread: Spread | None = None
 
 
 class Hypotheses(NamedTuple):
@@ -83,23 +84,11 @@ class _Beams(NamedTuple):
     sums: Float[Array, "rows beam"]
     state: PyTree
     finished: Hypotheses
+    spread: Spread | None
 
 
 def _select(tree: PyTree, beams: Int[Array, "rows chosen"]) -> Any:
     return jax.tree.map(lambda leaf: at_places(leaf, beams), tree)
-
-
-def _top_k(
-    values: Float[Array, "rows vocab"], count: int
-) -> tuple[Float[Array, "rows count"], Int[Array, "rows count"]]:
-    """As `lax.top_k`, but it ranks only the `count` blocks with the highest peaks."""
-    rows, vocab = values.shape
-    if vocab % BLOCK or vocab <= count * BLOCK:
-        return lax.top_k(values, count)
-    blocks = values.reshape(rows, -1, BLOCK)
-    chosen = lax.top_k(blocks.max(2), count)[1].sort()
-    best, at = lax.top_k(_select(blocks, chosen).reshape(rows, -1), count)
-    return best, _select(chosen, at // BLOCK) * BLOCK + at % BLOCK
 
 
 def _penalised(
@@ -126,7 +115,7 @@ def _extend(
     # Twice the width leaves enough to continue even if every beam ends. Width 1 is greedy.
     wanted = 2 * width if width > 1 else 1
     per_beam = min(wanted, vocab)
-    best, words = _top_k(log_probs.reshape(-1, vocab), per_beam)
+    best, words = top_k(log_probs.reshape(-1, vocab), per_beam)
     sums = (beams.sums.reshape(-1, 1) + best).reshape(rows, -1)
     sums, picked = lax.top_k(sums, wanted)
     parents, words = picked // per_beam, _select(words.reshape(rows, -1), picked)
@@ -139,13 +128,13 @@ def _extend(
 
     sums, kept = lax.top_k(jnp.where(ends, -jnp.inf, sums), width)
     tokens, words, parents = _select((tokens, words, parents), kept)
-    return _Beams(tokens, words, sums, _select(beams.state, parents), finished)
+    return _Beams(tokens, words, sums, _select(beams.state, parents), finished, beams.spread)
 
 
 def beam_search(decoder: Decoder, constraints: Constraints, strategy: Strategy) -> Hypotheses:
     """The `strategy.width` best sequences for each active row."""
     step, first, active, state, cache, tile = decoder
-    (end, limit, banned, repeats), (width, keep, sampling) = constraints, strategy
+    (end, limit, banned, repeats), (width, keep, sampling, spread) = constraints, strategy
     rows = len(first)
     is_end = jnp.arange(len(banned)) == end
 
@@ -168,6 +157,9 @@ def beam_search(decoder: Decoder, constraints: Constraints, strategy: Strategy) 
                 log_probs = _penalised(log_probs, part.tokens, position, here)
             if drawn:
                 log_probs = jax.vmap(sample_token, (0, 0, None))(log_probs, drawn, position)
+            if part.spread:
+                log_probs, parted = part.spread.narrow(log_probs)
+                part = part._replace(spread=parted)
             part = _extend(part._replace(state=state), log_probs, position, end)
             beams = jax.tree.map(lambda old, new: old.at[at].set(new, mode="drop"), beams, part)
             return beams, cache
@@ -196,6 +188,7 @@ def beam_search(decoder: Decoder, constraints: Constraints, strategy: Strategy) 
         sums=nothing.at[:, 0].set(jnp.where(active, 0, -jnp.inf)),
         state=jax.tree.map(for_each_beam, state),
         finished=Hypotheses(empty, nothing),
+        spread=spread,
     )
     _, beams, _ = lax.while_loop(
         lambda carry: running(carry[1]).any(), advance, (jnp.int32(0), start, cache)

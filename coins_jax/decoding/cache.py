@@ -2,20 +2,23 @@
 
 Each row has one append-only cache for all its beams: the prompt once, then one entry a beam and
 step. A beam's state is just the mask of the entries that it descends from, so nothing is copied
-when beams are reordered. A row's arithmetic does not depend on the rows beside it.
+when beams are reordered. A row's arithmetic does not depend on the rows beside it. Several prompts
+of one story can be lanes of one row, which holds what they start with only once.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from coins_jax import layouts
 from coins_jax.core.nn.layers import Dropout
 from coins_jax.core.training.batching import round_up
 from coins_jax.decoding.storage import Entries, in_tiles, storage_for
+from coins_jax.layouts import PAD
 from coins_jax.models.backbone import Backbone, BackboneConfig, Context, Heads
 
 Cache = list[tuple[Entries, Entries]]
@@ -26,8 +29,53 @@ TILED_CHUNK, DENSE_CHUNK = 16, 32
 PROMPT_TILE, SEARCH_TILE = 320, 160
 
 
+class Lanes(NamedTuple):
+    """So many successive prompts share a row. Either all of them hold tokens, or none."""
+
+    width: int = 1
+    # A bound on the tokens that they have beyond the longest of them, once starts are shared.
+    extra: int = 0
+
+
+ALONE = Lanes()
+
+
+class Merged(NamedTuple):
+    """Each row's prompts as the nodes of a `layouts.Tree`."""
+
+    tokens: Int[Array, "rows nodes"]
+    positions: Int[Array, "rows nodes"]
+    # The first and the last lane that a node belongs to.
+    first: Int[Array, "rows nodes"]
+    last: Int[Array, "rows nodes"]
+    # Of each token.
+    node: Int[Array, "rows lanes length"]
+
+    @classmethod
+    def of(cls, prompts: Int[Array, "prompts length"], lanes: Lanes, entries: int) -> Self:
+        """Without each prompt's last token, which predicts nothing that is known."""
+        starts = jnp.where(jnp.roll(prompts, -1, axis=1).at[:, -1].set(PAD) == PAD, PAD, prompts)
+
+        def merge(row: Int[Array, "lanes length"]) -> tuple[Array, ...]:
+            is_node, node, last = layouts.tree(row)
+            lane, position = jnp.indices(row.shape)
+            parts = (jnp.where(is_node, each, PAD).ravel() for each in (row, position, lane, last))
+            return *(layouts.squeeze(part, entries) for part in parts), node
+
+        return cls(*jax.vmap(merge)(starts.reshape(-1, lanes.width, starts.shape[1])))
+
+    @property
+    def lengths(self) -> Int[Array, " rows"]:
+        return (self.tokens != PAD).sum(1)
+
+    @property
+    def of_each_lane(self) -> Bool[Array, "prompts nodes"]:
+        lane = jnp.arange(self.node.shape[1])[:, None]
+        return lax.collapse((self.first[:, None] <= lane) & (lane <= self.last[:, None]), 0, 2)
+
+
 def capacity(config: BackboneConfig, prompt: int, beam: int, limit: int) -> int:
-    """The entries that a row's search can need."""
+    """The entries that a row's search can need. `beam` counts those of all its lanes."""
     return round_up(prompt + beam * (limit + 1), storage_for(config).chunk)
 
 
@@ -59,33 +107,72 @@ def append(
     return model.final_norm(x), cache
 
 
+def append_to_lanes(
+    model: Backbone, cache: Cache, rows: Int[Array, " tile"], lanes: int, *inputs: Array
+) -> tuple[Float[Array, "tile length width"], Cache]:
+    """As `append`, where `rows` counts lanes. An accelerator has them all, in their order."""
+    if in_tiles():
+        return append(model, cache, rows // lanes, *inputs)
+    joined = (each.reshape(-1, lanes * each.shape[1], *each.shape[2:]) for each in inputs)
+    states, cache = append(model, cache, rows[::lanes], *joined)
+    return states.reshape(len(rows), -1, states.shape[2]), cache
+
+
 def read_prompts(
-    model: Backbone, prompts: Int[Array, "rows length"], lengths: Int[Array, " rows"], entries: int
-) -> Cache:
-    """A cache of so many `entries` a row, holding the first `lengths` tokens of each prompt."""
-    config, count = model.config, len(prompts)
+    model: Backbone, merged: Merged, *, keep_states: bool = False
+) -> tuple[Cache, Float[Array, "rows nodes width"] | None]:
+    """A cache that holds the nodes and, if wanted, their final states."""
+    config, (count, entries), lengths = model.config, merged.tokens.shape, merged.lengths
     empty = [(storage_for(config).empty(config, count, entries),) * 2] * config.layers
+    start = empty, jnp.zeros((count, entries, config.width)) if keep_states else None
 
-    def read(rows: Int[Array, " tile"], places: Int[Array, "#tile length"], cache: Cache) -> Cache:
-        positions = jnp.broadcast_to(places, (len(rows), places.shape[1]))
-        tokens = prompts.at[rows[:, None], positions].get(mode="clip")
-        visible = jnp.arange(entries) <= positions[..., None]
-        return append(model, cache, rows, tokens, positions, places, visible)[1]
+    def read(rows: Int[Array, " tile"], places: Int[Array, "#tile length"], carry: tuple) -> tuple:
+        cache, states = carry
+        at = rows[:, None], jnp.broadcast_to(places, (len(rows), places.shape[1]))
+        tokens, positions, first = (jnp.maximum(a.at[at].get(mode="clip"), 0) for a in merged[:3])
+        in_lane = first[..., None] <= merged.last.at[rows].get(mode="clip")[:, None]
+        visible = (jnp.arange(entries) <= at[1][..., None]) & in_lane
+        found, cache = append(model, cache, rows, tokens, positions, places, visible)
+        return cache, states.at[at].set(found, mode="drop") if keep_states else None
 
-    def read_columns(index: Array, cache: Cache) -> Cache:
-        return read(jnp.arange(count), index * DENSE_CHUNK + jnp.arange(DENSE_CHUNK)[None], cache)
+    def read_columns(index: Array, carry: tuple) -> tuple:
+        return read(jnp.arange(count), index * DENSE_CHUNK + jnp.arange(DENSE_CHUNK)[None], carry)
 
     if not in_tiles():
-        return lax.fori_loop(0, -(-lengths.max() // DENSE_CHUNK), read_columns, empty)
+        return lax.fori_loop(0, -(-lengths.max() // DENSE_CHUNK), read_columns, start)
 
-    starts = jnp.arange(0, prompts.shape[1], TILED_CHUNK)
+    starts = jnp.arange(0, entries, TILED_CHUNK)
     has_tokens = starts < lengths[:, None]
     # A chunk follows the earlier chunks of its row, in the same tile or one before.
     tile = min(PROMPT_TILE // TILED_CHUNK, 4 * count)
     queue = jnp.nonzero(has_tokens, size=has_tokens.size + tile, fill_value=(count, 0))
 
-    def read_tile(index: Array, cache: Cache) -> Cache:
+    def read_tile(index: Array, carry: tuple) -> tuple:
         rows, chunks = (lax.dynamic_slice_in_dim(part, index * tile, tile) for part in queue)
-        return read(rows, starts[chunks][:, None] + jnp.arange(TILED_CHUNK), cache)
+        return read(rows, starts[chunks][:, None] + jnp.arange(TILED_CHUNK), carry)
 
-    return lax.fori_loop(0, -(-has_tokens.sum() // tile), read_tile, empty)
+    return lax.fori_loop(0, -(-has_tokens.sum() // tile), read_tile, start)
+
+
+def log_probabilities(
+    model: Backbone,
+    sequences: Int[Array, "sequences length"],
+    wanted: Bool[Array, "sequences length"],
+    lanes: Lanes,
+) -> Float[Array, "sequences length"]:
+    """Of each `wanted` token, and 0 elsewhere. No other token gets logits."""
+    entries = capacity(model.config, sequences.shape[1] + lanes.extra, 0, 0)
+    merged = Merged.of(sequences, lanes, entries)
+    _, states = read_prompts(model, merged, keep_states=True)
+    assert states is not None
+    nodes, count = lax.collapse(merged.node, 0, 2), len(sequences)
+    tile = min(SEARCH_TILE, 8 * count) if in_tiles() else count
+    queue = jnp.nonzero(wanted, size=wanted.size + tile, fill_value=(count, 1))
+
+    def score_tile(index: Array, found: Array) -> Array:
+        rows, places = (lax.dynamic_slice_in_dim(part, index * tile, tile) for part in queue)
+        logits = model.logits(states[rows // lanes.width, nodes[rows, places - 1]])
+        chosen = jax.nn.log_softmax(logits)[jnp.arange(tile), sequences[rows, places]]
+        return found.at[rows, places].set(chosen, mode="drop")
+
+    return lax.fori_loop(0, -(-wanted.sum() // tile), score_tile, jnp.zeros(wanted.shape))

@@ -10,7 +10,7 @@ from coins_jax.core.training.batching import bucket
 from coins_jax.data.records import Story
 from coins_jax.decoding.workloads import Workload, within_memory
 from coins_jax.inputs.sequences import Sequencer, StepRules
-from coins_jax.layouts import PAD, Limits
+from coins_jax.layouts import PAD
 from coins_jax.models.backbone import Backbone
 from coins_jax.recursion import Drafts, Stepper, Steps, recurse
 
@@ -38,31 +38,44 @@ def to_drafts(
     slots = np.full((rows, slot_count, slot_width(width)), PAD, np.int32)
     missing = np.zeros(slots.shape[:2], bool)
     for row, story in enumerate(stories):
-        slots[row] = layouts.stack(
-            list(map(sequencer.vocabulary.encode, story.sentences)), slots[row].shape
-        )
+        starts = dict(story.starts)
+        texts = (text or starts.get(slot, "") for slot, text in enumerate(story.sentences))
+        slots[row] = layouts.stack([*map(sequencer.vocabulary.encode, texts)], slots[row].shape)
         missing[row, list(story.missing)] = True
     rules = np.full((rows, step_count, 2, limits.rules), PAD, np.int32)
     is_forced = np.zeros(rules.shape[:3], bool)
     for row, steps in enumerate(forced):
         for step, sets in enumerate(steps):
-            rules[row, step] = layouts.stack(list(map(sequencer.rule_set, sets)), (2, limits.rules))
+            rules[row, step] = layouts.stack(
+                [*map(sequencer.rule_set, sets, range(2))], (2, limits.rules)
+            )
             is_forced[row, step] = [texts is not None for texts in sets]
     return Drafts(*jax.device_put((slots, missing, rules, is_forced))), bucket(context, CONTEXT)
 
 
-def searches(limits: Limits, gaps: int, context: int, sentence: int) -> list[Workload]:
+def searches(stepper: Stepper, gaps: int, context: int, sentence: int) -> list[Workload]:
     """The recursion's, for a story of these sizes. A rule set is taken to fill half its limit."""
+    limits, chooser = stepper.limits, stepper.chooser
     given, width = context - gaps * limits.sentence, bucket(context, CONTEXT)
     rule_width, sentence_width = width + slot_width(sentence) + 1, width + 2 * limits.rules + 3
-    return [
-        search
-        for known in range(given, context, limits.sentence)
-        for search in (
-            Workload(2, known + given // 3, rule_width, limits.for_rules, limits.rules),
-            Workload(1, known + limits.rules, sentence_width, limits.beam, limits.sentence),
-        )
-    ]
+
+    def of_step(known: int) -> list[Workload]:
+        if not chooser:
+            return [
+                Workload(2, known + given // 3, rule_width, limits.for_rules, limits.rules),
+                Workload(1, known + limits.rules, sentence_width, limits.beam, limits.sentence),
+            ]
+        count, extra = chooser.sentence_lanes
+        scored = (count - 1) * (limits.sentence + slot_width(sentence))
+        return [
+            Workload(1, known + given // 3, rule_width, count, limits.rules),
+            Workload(
+                1, known + count * limits.rules // 2, sentence_width + extra, count, limits.sentence
+            ),
+            Workload(1, known + count * 2 * given // 3, width + scored, count, 0),
+        ]
+
+    return [each for known in range(given, context, limits.sentence) for each in of_step(known)]
 
 
 @within_memory

@@ -13,8 +13,8 @@ from coins_jax.core.workflow.stages import SHARDS
 from coins_jax.data.records import Story
 from coins_jax.data.silver import RuleSets
 from coins_jax.decoding.workloads import PROMPT, Batches, Workload, within_memory
-from coins_jax.inputs.sequences import Sequencer, StepRules, View
-from coins_jax.layouts import Limits, Tokens
+from coins_jax.inputs.sequences import Question, Sequencer, StepRules, View
+from coins_jax.layouts import Limits
 from coins_jax.models.backbone import Backbone
 from coins_jax.recursion import write
 
@@ -46,26 +46,38 @@ def searches(beam: int, limits: Limits, prompt: int) -> list[Workload]:
     return [Workload(1, prompt, bucket(prompt, PROMPT), beam, limits.rules)]
 
 
+def length(question: Question) -> int:
+    return len(question.prompt)
+
+
 class RuleWriter(NamedTuple):
     sequencer: Sequencer
     model: Backbone
     beam: int
     batches: Batches
 
-    def batch_size(self, prompts: Sequence[Tokens]) -> int:
-        longest = max(map(len, prompts), default=0)
+    def batch_size(self, questions: Sequence[Question]) -> int:
+        longest = max(map(length, questions), default=0)
         return self.batches.per_host(searches(self.beam, self.sequencer.limits, longest), 2)
 
     @within_memory
-    def write_batch(self, prompts: Sequence[Tokens], rows: int) -> list[list[str]]:
-        padded = layouts.stack(prompts, (rows, bucket(max(map(len, prompts)), PROMPT)))
-        vocabulary, limit = self.sequencer.vocabulary, self.sequencer.limits.rules
-        found = write(self.model, padded, vocabulary.marks, limit=limit, beam=self.beam, rules=True)
-        return [vocabulary.decode_rules(row) for row in np.asarray(found)[: len(prompts)]]
+    def write_batch(self, questions: Sequence[Question], rows: int) -> list[list[str]]:
+        sequencer, prompts = self.sequencer, [each.prompt for each in questions]
+        # Two questions may have one prompt, and a row of padding costs nothing.
+        distinct = {prompt.tobytes(): prompt for prompt in prompts}
+        padded = layouts.stack([*distinct.values()], (rows, bucket(max(map(len, prompts)), PROMPT)))
+        search = {
+            "limit": sequencer.limits.rules,
+            "beam": self.beam,
+            "banned": sequencer.layout.banned,
+        }
+        found = write(self.model, padded, sequencer.marks, rules=True, **search)
+        answers = dict(zip(distinct, np.asarray(found), strict=False))
+        return [sequencer.spell(answers[prompt.tobytes()], *about) for prompt, *about in questions]
 
-    def write(self, prompts: Sequence[Tokens], folder: Path, name: str) -> list[list[str]]:
+    def write(self, questions: Sequence[Question], folder: Path, name: str) -> list[list[str]]:
         """On all hosts, going on from what the stage's `folder` holds under `name`."""
-        folder, rows = folder / SHARDS / name, self.batch_size(prompts)
+        folder, rows = folder / SHARDS / name, self.batch_size(questions)
         return shards.map_items(
-            self.write_batch, prompts, folder, size=len, batch_size=rows, unit="set"
+            self.write_batch, questions, folder, size=length, batch_size=rows, unit="set"
         )

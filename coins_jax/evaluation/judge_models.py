@@ -66,12 +66,13 @@ def _in_batches[Query, Answer](
 class Models:
     """Each is fetched when it is first asked. They run in float32, so all machines agree."""
 
-    def __init__(self) -> None:
+    def __init__(self, inference: str = INFERENCE) -> None:
         if not is_installed():
             raise UserError(f"the judge's libraries are missing; {INSTALL}")
         import torch
         import transformers
 
+        self._inference = inference
         self._device = "cuda" if torch.cuda.is_available() else "cpu"
         self._tokenizer = functools.cache(
             # A "[SEP]" in someone's story is text.
@@ -92,10 +93,8 @@ class Models:
         return len(self._tokenizer(LANGUAGE).encode(text, verbose=False))
 
     def inferences(self, pairs: Iterable[Pair]) -> dict[Pair, Inference]:
-        tokenizer, model = (
-            self._tokenizer(INFERENCE),
-            self._model(INFERENCE, "SequenceClassification"),
-        )
+        tokenizer = self._tokenizer(self._inference)
+        model = self._model(self._inference, "SequenceClassification")
         labels = [model.config.label2id[name] for name in ("entailment", "contradiction")]
 
         def infer(batch: list[Pair]) -> Iterable[Inference]:

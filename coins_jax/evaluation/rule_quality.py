@@ -42,15 +42,13 @@ def references(held_out: Sequence[Annotation]) -> References:
 def section(writer: RuleWriter, gold: References, folder: Path, name: str) -> Section:
     """BLEU-1 by context and relation."""
     cases = list(itertools.product(CONTEXTS, range(2)))
-    prompts = [
-        writer.sequencer.rule_prompt(
-            writer.sequencer.view(story, CONTEXTS[context](slot)), slot, relation
-        )
+    questions = [
+        writer.sequencer.question(story, CONTEXTS[context](slot), slot, relation)
         for context, relation in cases
         for (story, slot), sets in gold.items()
         if sets[relation]
     ]
-    written = iter(writer.write(prompts, folder, name))
+    written = iter(writer.write(questions, folder, name))
     counts = {
         f"{context}_{RELATIONS[relation]}": [
             metrics.rule_overlap(" ".join(next(written)) if sets[relation] else "", sets[relation])

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse
 from jaxtyping import Array, Bool, Int
 
-from coins_jax.core.text.words import find_words, lemmas
+from coins_jax.core.text.words import STOP_WORDS, find_words, lemmas
 from coins_jax.core.training.batching import round_up
 from coins_jax.data.conceptnet import Triple
 from coins_jax.inputs.vocabulary import Vocabulary
@@ -36,14 +36,6 @@ _TYPE_OF = {name: at for at, names in enumerate(_TYPES) for name in names.split(
 # Each type, and each type reversed.
 RELATIONS = 2 * len(_TYPES)
 MOST_NODES, MOST_TRIPLES, PARENTS = 400, 800, 5
-_STOP_WORDS = """
-    a about above after again against all am an and any are as at be because been before being below
-    between both but by can could did do does down during each few for from had has have he her here
-    hers him his how i if in into is it its just me more most my no nor not now of off on once only
-    or other our out over own same she should so some such than that the their them then there these
-    they this those through to too under until up very was we were what when where which while who
-    why will with would you your
-"""
 
 
 class Subgraph(NamedTuple):
@@ -64,9 +56,9 @@ def words_of(texts: Iterable[str]) -> set[str]:
 
 def build(triples: Iterable[Triple], vocabulary: Vocabulary, seen: set[str]) -> dict[str, Any]:
     """A `ConceptGraph` as plain lists. `seen` are the words of the training stories."""
-    stop_words, edges = set(_STOP_WORDS.split()), set()
+    edges = set()
     for head, relation, tail, _ in triples:
-        usable = head != tail and all(w.isalpha() and w not in stop_words for w in (head, tail))
+        usable = head != tail and all(w.isalpha() and w not in STOP_WORDS for w in (head, tail))
         # A subgraph's edges all end in a word that training has seen.
         if usable and (head in seen or tail in seen):
             if relation in _TYPE_OF:

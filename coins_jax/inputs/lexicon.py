@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from coins_jax.core.text.sentences import detokenize, tokenize
-from coins_jax.core.text.words import lemma
+from coins_jax.core.text.words import base_form
 from coins_jax.data.conceptnet import Triple
 from coins_jax.layouts import PAD, Tokens, unpad
 
@@ -16,17 +16,12 @@ END, UNKNOWN, START = range(3)
 TRIPLES_A_WORD = 10
 
 
-def _base_form(word: str) -> str:
-    lowered = word.lower()
-    return lemma(lowered, "VERB", guess=False) or lemma(lowered, "NOUN", guess=False) or lowered
-
-
 def build(texts: Iterable[str], size: int, triples: Iterable[Triple] | None) -> dict[str, Any]:
     """A `Lexicon` as plain lists: the most frequent words, and the first triples of each."""
     counts = collections.Counter(word for text in texts for word in tokenize(text))
     words = ["[END]", "[UNK]", "[START]", *sorted(counts, key=lambda w: (-counts[w], w))][:size]
     ids = {word: at for at, word in enumerate(words)}
-    heads = {word: _base_form(word) for word in words} if triples else {}
+    heads = {word: base_form(word) for word in words} if triples else {}
     # Dictionaries as sets that keep their order.
     found: dict[str, dict[tuple[str, str], None]] = {head: {} for head in heads.values()}
     for head, relation, tail, _ in triples or ():

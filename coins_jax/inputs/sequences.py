@@ -1,6 +1,6 @@
 """Stories and annotations as the prompts and targets that the models are trained and scored on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +10,13 @@ from coins_jax import layouts
 from coins_jax.core.errors import UserError
 from coins_jax.data.records import Annotation, Story
 from coins_jax.inputs.vocabulary import Vocabulary
-from coins_jax.layouts import Limits, SentenceInput, Tokens, unpad
+from coins_jax.layouts import Layout, Limits, SentenceInput, Tokens, unpad, whole_rules
 from coins_jax.packing import Example, Pair
 
 # For each step of a story, its Effect and Cause rules; None where the step has no such sentence.
 StepRules = Sequence[Sequence[str] | None]
+# What one story or annotation gives each model to learn.
+Item = Mapping[str, Sequence[Example]]
 
 
 class View(NamedTuple):
@@ -28,9 +30,20 @@ class View(NamedTuple):
         return layouts.rule_subjects(self.slots, self.missing).tolist()
 
 
+class Question(NamedTuple):
+    """Asks for the Effect (0) or Cause (1) rules of a sentence."""
+
+    prompt: Tokens
+    sentence: str
+    relation: int
+
+
 class Sequencer:
+    """The recipe as published: rule sets are read and written whole, in GLUCOSE's spelling."""
+
     def __init__(self, vocabulary: Vocabulary, limits: Limits):
         self.vocabulary, self.marks, self.limits = vocabulary, vocabulary.marks, limits
+        self.layout = Layout(self.marks)
 
     def view(self, story: Story, missing: Sequence[int]) -> View:
         slots = layouts.stack([self.vocabulary.encode(text) for text in story.sentences])
@@ -45,38 +58,69 @@ class Sequencer:
         return unpad(layouts.context(*view, self.marks))
 
     def rule_prompt(self, view: View, slot: int, relation: int) -> Tokens:
-        return unpad(
-            layouts.rule_prompt(self.context(view), view.slots[slot], relation, self.marks)
-        )
+        return unpad(self.layout.rule_prompt(*view, slot, relation))
 
-    def rule_set(self, rules: Sequence[str] | None) -> Tokens:
-        return self.vocabulary.encode_rules(rules or (), self.limits.rules)
+    def question(self, story: Story, missing: Sequence[int], slot: int, relation: int) -> Question:
+        prompt = self.rule_prompt(self.view(story, missing), slot, relation)
+        return Question(prompt, story.sentences[slot], relation)
+
+    def silver_question(self, story: Story, slot: int, relation: int) -> Question:
+        """For the annotator, which sees the whole story."""
+        return self.question(story, (), slot, relation)
+
+    def ready_rules(self, annotations: Sequence[Annotation]) -> dict[tuple, list[str]]:
+        """Those that need no annotator, by their story's sentences, slot and relation."""
+        return {}
+
+    def whole_set(self, rules: Sequence[str], relation: int) -> Tokens:
+        return self.vocabulary.join_rules(rules)
+
+    def rule_set(self, rules: Sequence[str] | None, relation: int) -> Tokens:
+        """As much of it as the limit allows."""
+        tokens, limit = self.whole_set(rules or (), relation), self.limits.rules
+        return tokens if len(tokens) <= limit else unpad(whole_rules(tokens, limit, self.marks))
+
+    def spell(self, tokens: Tokens, sentence: str, relation: int) -> list[str]:
+        """The rules that a model wrote about `sentence`, as users read them."""
+        return self.vocabulary.decode_rules(tokens)
 
     def pair(self, prompt: Tokens, target: Tokens) -> Pair:
         return Pair(unpad(prompt), np.append(unpad(target), np.int32(self.marks.end)))
 
     def rule_example(self, view: View, subjects: Sequence[int], rules: StepRules) -> Example:
         return [
-            self.pair(self.rule_prompt(view, subjects[relation], relation), self.rule_set(texts))
-            for relation, texts in enumerate(rules)
+            self.pair(self.rule_prompt(view, subjects[at], at), self.rule_set(texts, at))
+            for at, texts in enumerate(rules)
             if texts
         ]
 
-    def annotator_examples(self, annotation: Annotation) -> dict[str, list[Example]]:
-        view, rules = self.view(annotation.story, ()), (annotation.effect, annotation.cause)
-        return {"annotator": [self.rule_example(view, [annotation.slot] * 2, rules)]}
+    def sentence_pairs(
+        self, story: Story, rules: Sequence[StepRules], shown: SentenceInput = "full"
+    ) -> list[Pair]:
+        """One for each step."""
+
+        def pair(slot: int, view: View, sets: StepRules) -> Pair:
+            tokens = [self.rule_set(texts, relation) for relation, texts in enumerate(sets)]
+            return self.pair(self.layout.sentence_prompt(*view, tokens, shown), view.slots[slot])
+
+        return [pair(*step) for step in zip(story.missing, self.steps(story), rules, strict=True)]
+
+    def annotator_items(self, annotations: Sequence[Annotation]) -> list[Item]:
+        def example(each: Annotation) -> Example:
+            view = self.view(each.story, ())
+            return self.rule_example(view, [each.slot] * 2, (each.effect, each.cause))
+
+        return [{"annotator": [example(each)]} for each in annotations]
 
     def joint_examples(
         self, story: Story, rules: Sequence[StepRules], shown: SentenceInput = "full"
-    ) -> dict[str, list[Example]]:
-        examples: dict[str, list[Example]] = {"rule": [], "sentence": []}
-        for slot, view, step_rules in zip(story.missing, self.steps(story), rules, strict=True):
-            if rule_example := self.rule_example(view, view.subjects, step_rules):
-                examples["rule"].append(rule_example)
-            sets = [self.rule_set(texts) for texts in step_rules]
-            prompt = layouts.sentence_prompt(*view, sets, self.marks, shown)
-            examples["sentence"].append([self.pair(prompt, view.slots[slot])])
-        return examples
+    ) -> Item:
+        steps = zip(self.steps(story), rules, strict=True)
+        examples = (self.rule_example(view, view.subjects, sets) for view, sets in steps)
+        return {
+            "rule": [example for example in examples if example],
+            "sentence": [[pair] for pair in self.sentence_pairs(story, rules, shown)],
+        }
 
     def sizes(self, story: Story) -> tuple[int, int]:
         """Bounds on the tokens of any context of the story, and of any of its sentences."""
@@ -85,14 +129,20 @@ class Sequencer:
             lengths[slot] = max(lengths[slot], self.limits.sentence)
         return sum(lengths) + 2, max(lengths)
 
+    def longest(self, story: Story) -> int:
+        """A bound on the tokens of any sequence with rules."""
+        context, sentence = self.sizes(story)
+        rule_set = 1 + self.limits.rules
+        # Written step by step, only the last gap's [SEP] is left at the longest.
+        return (
+            context
+            + max(sentence + rule_set, 2 * rule_set + 1 if story.missing else 0)
+            + bool(story.missing)
+        )
+
     def check_window(self, story: Story, window: int, *, rules: bool) -> None:
         """Refuses a story whose longest sequence could outgrow the model."""
-        needed, sentence = self.sizes(story)
-        if rules:
-            rule_set = 1 + self.limits.rules
-            needed += max(sentence + rule_set, 2 * rule_set + 1 if story.missing else 0)
-        # Each gap has a [SEP], but written step by step only the last is left at the longest.
-        needed += min(len(story.missing), 1) if rules else len(story.missing)
+        needed = self.longest(story) if rules else self.sizes(story)[0] + len(story.missing)
         if needed > window:
             raise UserError(
                 f"{story.where}: with all that is to be written this story can take {needed} "

@@ -12,7 +12,7 @@ from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from coins_jax.core.errors import UserError
 from coins_jax.core.io.files import local
 from coins_jax.core.text.tokenizing import verbatim
-from coins_jax.layouts import Markers, Tokens, unpad, whole_rules
+from coins_jax.layouts import Markers, Tokens, unpad
 
 # What the families call their end-of-text token.
 ENDS = "<|endoftext|>", "<|end_of_text|>", "</s>"
@@ -60,17 +60,22 @@ class Vocabulary:
         found = self.tokenizer.encode(self._space + word, add_special_tokens=False)
         return np.array(found.ids, np.int32).tobytes()
 
+    def literal(self, text: str) -> tuple[int, ...]:
+        """With no space put before it."""
+        return tuple(self.tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def containing(self, characters: str) -> tuple[int, ...]:
+        """The published tokens that hold any of them, but for the end token."""
+        texts = self.tokenizer.decode_batch([[token] for token in range(self.published_size)])
+        found = (at for at, text in enumerate(texts) if any(c in text for c in characters))
+        return tuple(token for token in found if token != self.marks.end)
+
     def decode(self, tokens: Tokens) -> str:
         return " ".join(self.tokenizer.decode(unpad(tokens).tolist()).split())
 
     def join_rules(self, rules: Sequence[str]) -> Tokens:
         marker = np.int32(self.marks.rule).tobytes()
         return np.frombuffer(marker.join(self.encode(rule).tobytes() for rule in rules), np.int32)
-
-    def encode_rules(self, rules: Sequence[str], limit: int) -> Tokens:
-        """The rules joined by `[RULE]`, as many as fit in `limit` tokens."""
-        tokens = self.join_rules(rules)
-        return tokens if len(tokens) <= limit else unpad(whole_rules(tokens, limit, self.marks))
 
     def decode_rules(self, tokens: Tokens) -> list[str]:
         parts = np.split(tokens, np.flatnonzero(tokens == self.marks.rule))

@@ -11,6 +11,7 @@ from coins_jax.core.parallel.microbatches import Hardware
 from coins_jax.core.workflow import stages
 from coins_jax.core.workflow.models import ModelStore
 from coins_jax.core.workflow.stages import TOKENIZER
+from coins_jax.inputs.foretelling import Foretelling
 from coins_jax.inputs.sequences import Sequencer
 from coins_jax.inputs.vocabulary import Vocabulary
 from coins_jax.methods.backbones import Backbones
@@ -30,6 +31,7 @@ METHODS = {
     "seq2seq": "coins_jax.methods.recurrent:Seq2Seq",
     "ie_ga": "coins_jax.methods.recurrent:IEGA",
 }
+RECIPES = {"foretell": Foretelling, "paper": Sequencer}
 
 
 def find(name: str) -> type[Method]:
@@ -62,7 +64,8 @@ def create(
         ModelStore(workdir, hardware or Hardware.of(settings), pretrained.find),
         Boosts(settings.added_token_boost, settings.adapters),
     )
-    return find(settings.method)(settings, Sequencer(vocabulary, settings.limits), backbones)
+    sequencer = RECIPES[settings.recipe](vocabulary, settings.limits)
+    return find(settings.method)(settings, sequencer, backbones)
 
 
 def load(

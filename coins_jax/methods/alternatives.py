@@ -14,6 +14,7 @@ from coins_jax.core.io.files import hash_texts
 from coins_jax.core.progress import Bar
 from coins_jax.core.training.batching import map_in_batches
 from coins_jax.data.records import Story
+from coins_jax.decoding.choice import Situation
 from coins_jax.decoding.completion import to_drafts
 from coins_jax.decoding.sampling import Sampling
 from coins_jax.decoding.workloads import within_memory
@@ -55,9 +56,7 @@ class _Draft(NamedTuple):
         return self.log_probability / self.tokens
 
     def after(self, step: Step, score: float, tokens: int) -> "_Draft":
-        sentences, (slot, *later) = list(self.story.sentences), self.story.missing
-        sentences[slot] = step["sentence"]
-        story = dataclasses.replace(self.story, sentences=tuple(sentences), missing=tuple(later))
+        story = self.story.with_next(step["sentence"])
         total = self.log_probability + score * tokens
         return _Draft(self.origin, story, (*self.steps, step), total, self.tokens + tokens)
 
@@ -76,27 +75,26 @@ def _sampling(search: Search, drafts: Sequence[_Draft], rows: int) -> Sampling:
 @within_memory
 def complete(method: Coins, search: Search, stories: Sequence[Story], _: int) -> list[Completion]:
     """Each story's best completion, with its `score` and its `alternatives`."""
-    beam, end = method.settings.limits.beam, method.vocabulary.marks.end
     samples, count = (search.n_best, 1) if search.temperature else (1, search.n_best)
+    stepper = method.make_stepper(least=count)
+    beam = method.settings.choice.candidates if stepper.chooser else method.settings.limits.beam
 
     def extend(drafts: Sequence[_Draft], rows: int) -> list[list[_Draft]]:
         partial = [draft.story for draft in drafts]
         arrays, context = to_drafts(method.sequencer, partial, rows, [s.steered for s in partial])
-        first = arrays._replace(forced=arrays.forced[:, :1], is_forced=arrays.is_forced[:, :1])
+        now = Situation(arrays.slots, arrays.missing, arrays.forced[:, 0], arrays.is_forced[:, 0])
         sampling = _sampling(search, drafts, rows) if search.temperature else None
         options = {"context_length": context, "count": count, "sampling": sampling}
-        sets, found = jax.device_get(
-            branch(*method.models, first, method.make_stepper(), **options)
-        )
-        sentences = np.where(found.tokens == end, PAD, found.tokens)[..., :-1]
+        found = jax.device_get(branch(*method.models, now, stepper, **options))
         return [
             [
                 draft.after(
-                    method.step(draft.story.missing[0], sets[row], tokens),
+                    method.step(draft.story, draft.story.steered[0], sets, tokens),
                     float(score),
-                    int((tokens != PAD).sum()) + 1,
+                    # A chooser's score is for the step, and a search's for each of its tokens.
+                    1 if stepper.chooser else int((tokens != PAD).sum()) + 1,
                 )
-                for tokens, score in zip(sentences[row, :count], found.scores[row], strict=False)
+                for sets, tokens, score in zip(*(each[row] for each in found), strict=True)
                 if np.isfinite(score)
             ]
             for row, draft in enumerate(drafts)

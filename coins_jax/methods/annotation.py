@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from etils.epath import Path
@@ -15,14 +15,13 @@ from coins_jax.core.training.checkpoints import Checkpoint
 from coins_jax.core.training.trainer import Trainer
 from coins_jax.core.workflow import stages
 from coins_jax.core.workflow.stages import Stage
-from coins_jax.data.records import Story
+from coins_jax.data.records import Annotation, Story
 from coins_jax.data.silver import RuleSets
 from coins_jax.data.splits import Corpus
 from coins_jax.decoding import rules
 from coins_jax.decoding.rules import RuleWriter
 from coins_jax.decoding.workloads import Batches
-from coins_jax.inputs.sequences import Sequencer
-from coins_jax.layouts import Tokens
+from coins_jax.inputs.sequences import Question, Sequencer
 from coins_jax.methods import costs
 from coins_jax.methods.backbones import Backbones
 from coins_jax.models.backbone import Backbone
@@ -62,7 +61,7 @@ class Annotator:
             return {"from": "init_from"}
 
         def train(folder: Path) -> dict[str, Any]:
-            sets = [texts for each in corpus.annotations for texts in (each.effect, each.cause)]
+            sets = [s for each in corpus.annotations for s in enumerate((each.effect, each.cause))]
             cut = count_cut(self.sequencer, sets)
             return self._trainer(corpus).train(lambda: {ANNOTATOR: pretrained()}, folder) | cut
 
@@ -84,7 +83,7 @@ class Annotator:
 
     def _trainer(self, corpus: Corpus) -> Trainer:
         train, dev = (
-            list(map(self.sequencer.annotator_examples, split))
+            self.sequencer.annotator_items(split)
             for split in (corpus.annotator_train, corpus.annotator_dev)
         )
         settings = self.settings
@@ -98,35 +97,43 @@ class Annotator:
         model = self.backbones.decoder(ANNOTATOR, ANNOTATOR, beside)
         return RuleWriter(self.sequencer, model, self.settings.annotator_beam, self._batches)
 
-    def _prompts(self, stories: Sequence[Story]) -> tuple[list[tuple], list[Tokens]]:
-        keys, prompts = [], []
-        for story in stories:
-            whole = self.sequencer.view(story, missing=())
-            for request in rules.needed(self.sequencer, story):
-                keys.append((story.key, request))
-                prompts.append(self.sequencer.rule_prompt(whole, *request))
-        return keys, prompts
+    def _questions(self, stories: Sequence[Story], ready: Container[tuple] = ()) -> list[Question]:
+        return [
+            self.sequencer.silver_question(story, *request)
+            for story in stories
+            for request in rules.needed(self.sequencer, story)
+            if (story.sentences, *request) not in ready
+        ]
 
     def load(self, stories: Sequence[Story]) -> Load:
         """Of `annotate`."""
         settings, devices = self.settings, self.backbones.store.hardware.mesh.size
         searches = functools.partial(rules.searches, settings.annotator_beam, settings.limits)
-        return self._batches.load([*map(len, self._prompts(stories)[1])], searches, devices, 2)
+        return self._batches.load(
+            [*map(rules.length, self._questions(stories))], searches, devices, 2
+        )
 
     def annotate(
-        self, stories: Sequence[Story], folder: Path, beside: Backbone | None = None
+        self,
+        stories: Sequence[Story],
+        folder: Path,
+        beside: Backbone | None = None,
+        given: Sequence[Annotation] = (),
     ) -> dict[str, RuleSets]:
-        """Silver rules by story key: what the annotator writes when it sees each story whole."""
-        keys, prompts = self._prompts(stories)
-        written = self.writer(beside).write(prompts, folder, SILVER)
+        """Silver rules by story key: `given` ones that serve, or else what the annotator writes."""
+        keys = {story.key for story in stories}
+        ready = self.sequencer.ready_rules([each for each in given if each.story.key in keys])
+        written = iter(self.writer(beside).write(self._questions(stories, ready), folder, SILVER))
         known: dict[str, RuleSets] = {}
-        for (key, request), texts in zip(keys, written, strict=True):
-            known.setdefault(key, {})[request] = texts
+        for story in stories:
+            for request in rules.needed(self.sequencer, story):
+                texts = ready.get((story.sentences, *request)) or next(written)
+                known.setdefault(story.key, {})[request] = texts
         return known
 
 
-def count_cut(sequencer: Sequencer, sets: Sequence[Sequence[str]]) -> dict[str, int]:
+def count_cut(sequencer: Sequencer, sets: Sequence[tuple[int, Sequence[str]]]) -> dict[str, int]:
     limit = sequencer.limits.rules
-    if cut := sum(len(sequencer.vocabulary.join_rules(texts)) > limit for texts in sets):
+    if cut := sum(len(sequencer.whole_set(texts, relation)) > limit for relation, texts in sets):
         logger.info("%d rule set(s) are longer than limits.rules=%d and are cut", cut, limit)
     return {"rule_sets_cut": cut}

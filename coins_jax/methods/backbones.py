@@ -9,9 +9,10 @@ from coins_jax.core.nn.parameters import Params
 from coins_jax.core.parallel.mesh import mesh_of
 from coins_jax.core.training.trainer import Trainer
 from coins_jax.core.workflow.models import ModelStore
+from coins_jax.inputs.sequences import Item
 from coins_jax.models.backbone import Backbone, BackboneConfig
 from coins_jax.settings import StoryTraining
-from coins_jax.training import Boosts, Item, LanguageLoss, language_task
+from coins_jax.training import Boosts, LanguageLoss, language_task
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """COINS: joint training on silver rules, completion by the recursion, and the oracle."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -13,16 +14,18 @@ from coins_jax.core.errors import UserError
 from coins_jax.core.reporting.statistics import Section
 from coins_jax.core.training.trainer import Trainer
 from coins_jax.core.workflow.stages import Stage
-from coins_jax.data.records import Story
+from coins_jax.data.records import RELATIONS, Story
 from coins_jax.data.silver import RuleSets
 from coins_jax.data.splits import Corpus
 from coins_jax.decoding import rules
+from coins_jax.decoding.choice import Chooser
 from coins_jax.decoding.completion import run_recursion, searches
 from coins_jax.decoding.rules import RuleWriter
 from coins_jax.decoding.workloads import Workload
 from coins_jax.evaluation import rule_quality
 from coins_jax.evaluation.likelihood import likelihoods
-from coins_jax.inputs.sequences import StepRules
+from coins_jax.inputs.sequences import Item, StepRules
+from coins_jax.inputs.wording import Wording
 from coins_jax.layouts import PAD, Ablation, SentenceInput, Tokens, shows_rules
 from coins_jax.methods import annotation, costs
 from coins_jax.methods.annotation import ANNOTATOR
@@ -39,7 +42,6 @@ from coins_jax.methods.silver_rules import SilverRules
 from coins_jax.models.backbone import Backbone
 from coins_jax.recursion import Stepper
 from coins_jax.settings import AFTER_TRAINING
-from coins_jax.training import Item
 
 # For each story, the rules of its first steps or of all.
 GivenRules = Sequence[Sequence[StepRules]]
@@ -64,13 +66,13 @@ class Coins(Method):
 
     @property
     def silver(self) -> SilverRules:
-        return SilverRules(self.store.workdir, self.settings.rules, self.sequencer)
+        return SilverRules(self.store.workdir, self.settings.form, self.sequencer)
 
     def load(self) -> None:
         _ = self.models
 
     def searches(self, size: Sequence[int]) -> list[Workload]:
-        return searches(self.settings.limits, *size)
+        return searches(self.make_stepper(), *size)
 
     def training_stages(self, corpus: Corpus, start: Start) -> list[Stage]:
         train = functools.partial(self._train_jointly, corpus, start)
@@ -93,7 +95,7 @@ class Coins(Method):
             self.annotator.stage(corpus, start.pretrained, start.annotator, remedy),
             self.silver.stage(
                 corpus,
-                functools.partial(self.annotator.annotate, corpus.stories),
+                functools.partial(self.annotator.annotate, corpus.stories, given=corpus.given),
                 tokens=costs.silver(self.settings, corpus.stories),
                 dry_load=functools.partial(self.annotator.load, corpus.stories),
                 ignores=annotation.IGNORED,
@@ -133,19 +135,35 @@ class Coins(Method):
         trainer = self._trainer(corpus, lambda story: silver[story.key])
         return trainer.train(lambda: {name: initial(name) for name in self.model_names}, folder)
 
-    def make_stepper(self, shown: SentenceInput | None = None) -> Stepper:
-        settings = self.settings
+    def make_stepper(self, shown: SentenceInput | None = None, least: int = 0) -> Stepper:
+        """Any choice is among at `least` so many candidates."""
+        settings, layout = self.settings, self.sequencer.layout
+        choice = dataclasses.replace(
+            settings.choice, candidates=max(least, settings.choice.candidates)
+        )
+        chooser = Chooser(layout, settings.limits, choice) if isinstance(layout, Wording) else None
         return self.stepper(
-            self.vocabulary.marks, settings.limits, shown or settings.sentence_input
+            layout.marks, settings.limits, shown or settings.sentence_input, chooser
         )
 
-    def step(self, slot: int, sets: Int[Any, "2 limit"], sentence: Tokens) -> Step:
-        effect, cause = map(self.vocabulary.decode_rules, sets)
+    def step(
+        self, story: Story, given: StepRules, sets: Int[Any, "2 limit"], sentence: Tokens
+    ) -> Step:
+        """That of the story's first missing slot. Rules that were given keep their spelling."""
+
+        def rules_about(relation: int, subject: int) -> list[str]:
+            if subject < 0:
+                return []
+            if (texts := given[relation]) is not None:
+                return [*texts]
+            return self.sequencer.spell(sets[relation], story.sentences[subject], relation)
+
+        effect, cause = map(rules_about, range(2), story.subjects)
         return Step(
             effect=effect,
             cause=cause,
             sentence=self.vocabulary.decode(sentence),
-            position=slot + 1,
+            position=story.missing[0] + 1,
             truncated=bool(sentence[-1] != PAD),
         )
 
@@ -157,18 +175,25 @@ class Coins(Method):
         shown: SentenceInput | None = None,
         memory: bool = False,
     ) -> list[Completion]:
+        forced = forced or [story.steered for story in stories]
         written = run_recursion(
             *self.models,
             self.sequencer,
             stories,
             rows=rows,
-            forced=forced or [story.steered for story in stories],
+            forced=forced,
             stepper=self.make_stepper(shown),
             memory=memory,
         )
         completions = []
         for row, story in enumerate(stories):
-            steps = [*map(self.step, story.missing, written.rules[row], written.sentences[row])]
+            steps, so_far = list[Step](), story
+            for at in range(len(story.missing)):
+                given = forced[row][at] if at < len(forced[row]) else (None, None)
+                steps.append(
+                    self.step(so_far, given, written.rules[row, at], written.sentences[row, at])
+                )
+                so_far = so_far.with_next(steps[-1]["sentence"])
             completions.append(completion := to_completion(story, steps))
             if written.memory:
                 states, mask = (np.array(each[row, : len(steps)]) for each in written.memory)
@@ -176,20 +201,28 @@ class Coins(Method):
         return completions
 
     def check(self, story: Story) -> None:
-        """Rules that a user gave reach the sentence model whole, or are refused."""
+        """Rules and words that a user gave reach the sentence model whole, or are refused."""
         super().check(story)
         sequencer, limit = self.sequencer, self.settings.limits.rules
+        missing, room = (
+            ", ".join(str(each + 1) for each in story.missing),
+            sequencer.limits.sentence // 2,
+        )
+        for slot, words in story.starts:
+            where = f"{story.where}: the first words for position {slot + 1}"
+            if slot not in story.missing:
+                raise UserError(f"{where} concern no missing sentence; give one of {missing}")
+            if (length := len(self.vocabulary.encode(words))) > room:
+                raise UserError(f"{where} take {length} tokens of at most {room}; give fewer")
         for slot, relation, texts in story.steering:
             where = f"{story.where}: the {relation} rules for position {slot + 1}"
             if slot not in story.missing:
-                missing = ", ".join(str(each + 1) for each in story.missing)
                 raise UserError(f"{where} concern no missing sentence; give one of {missing}")
-            view = sequencer.view(story, [each for each in story.missing if each >= slot])
-            has_subject = slot > 0 if relation == "effect" else view.subjects[1] >= 0
-            if texts and not has_subject:
+            at_step = dataclasses.replace(story, missing=story.missing[story.missing.index(slot) :])
+            if texts and at_step.subjects[RELATIONS.index(relation)] < 0:
                 side = "before" if relation == "effect" else "after"
                 raise UserError(f"{where} need a sentence {side} the gap; leave them out")
-            if (length := len(self.vocabulary.join_rules(texts))) > limit:
+            if (length := len(sequencer.whole_set(texts, RELATIONS.index(relation)))) > limit:
                 raise UserError(f"{where} take {length} tokens of at most {limit}; shorten them")
 
     def evidence(
@@ -199,8 +232,11 @@ class Coins(Method):
         usual = self.settings.sentence_input
 
         def gold(given: GivenRules, shown: SentenceInput = usual) -> Likelihoods:
-            pairs = zip(stories, given, strict=True)
-            examples = [self.sequencer.joint_examples(*pair, shown)[self.writer] for pair in pairs]
+            pairs = (
+                self.sequencer.sentence_pairs(*each, shown)
+                for each in zip(stories, given, strict=True)
+            )
+            examples = [[[pair] for pair in steps] for steps in pairs]
             return likelihoods(self.backbones.config, self.store.hardware, params, examples)
 
         def written(name: str, given: GivenRules, shown: SentenceInput = usual) -> list[Completion]:
@@ -210,22 +246,26 @@ class Coins(Method):
 
             return self.in_batches(work, stories, folder, name)
 
-        own = self._rules_from_gold_prefixes(stories, completions, folder)
+        used = [[(s["effect"], s["cause"]) for s in each["steps"]] for each in completions]
+        unseen: GivenRules = [[((), ())] * len(story.missing) for story in stories]
+        is_published = self.settings.recipe == "paper"
+        # A rule that foretells another sentence says nothing of the gold one, so none is shown.
+        own = (
+            self._rules_from_gold_prefixes(stories, completions, folder) if is_published else unseen
+        )
         perplexities = {"ppl": gold(own)}
         found = {"test": Outputs(completions, perplexities)}
         if silver := self._silver_rules(stories, folder):
             perplexities["ppl_oracle"] = gold(silver)
             found["oracle"] = Outputs(written("oracle", silver), {})
         for shown in get_args(Ablation) if wanted.ablations else ():
-            # A first step's rules do not depend on the sentence model, and unseen ones need none.
-            unseen = not shows_rules(shown)
-            given: GivenRules = [[((), ())] * len(steps) if unseen else steps[:1] for steps in own]
+            # As published, a first step's rules do not depend on the sentence model.
+            given = [steps[: int(is_published)] for steps in used] if shows_rules(shown) else unseen
             found[shown] = Outputs(written(shown, given, shown), {"ppl": gold(own, shown)})
         if wanted.other_rules:
-            used = [[(s["effect"], s["cause"]) for s in each["steps"]] for each in completions]
             control = written("other_rules", _from_other_stories(stories, used))
             found["other_rules"] = Outputs(
-                control, {"ppl": gold(_from_other_stories(stories, own))}
+                control, {"ppl": gold(_from_other_stories(stories, own if is_published else used))}
             )
         return found
 
@@ -259,20 +299,23 @@ class Coins(Method):
         """What the rule model writes at each step if the steps before wrote the gold sentences."""
         sequencer = self.sequencer
         # A first step has no step before it, so its rules are those of the completion.
-        later = [list(sequencer.steps(story))[1:] for story in stories]
-        prompts = [
-            sequencer.rule_prompt(view, *request)
-            for views in later
-            for view in views
-            for request in rules.requests(view)
+        later = [
+            [*itertools.accumulate(s.gold[:-1], Story.with_next, initial=s)][1:] for s in stories
         ]
-        written = iter(self.rule_writer.write(prompts, folder, "ppl"))
+        questions = [
+            sequencer.question(story, story.missing, slot, relation)
+            for steps in later
+            for story in steps
+            for relation, slot in enumerate(story.subjects)
+            if slot >= 0
+        ]
+        written = iter(self.rule_writer.write(questions, folder, "ppl"))
         return [
             [
                 (completion["steps"][0]["effect"], completion["steps"][0]["cause"]),
-                *([next(written) if slot >= 0 else None for slot in v.subjects] for v in views),
+                *([next(written) if slot >= 0 else None for slot in s.subjects] for s in steps),
             ]
-            for completion, views in zip(completions, later, strict=True)
+            for completion, steps in zip(completions, later, strict=True)
         ]
 
 

@@ -7,7 +7,7 @@ from coins_jax.data.records import Annotation, Story
 from coins_jax.settings import Settings
 
 # Usual lengths in ROCStories.
-STORY, SENTENCE = 55, 12
+STORY, SENTENCE, EVENT = 55, 12, 8
 # Tokens times weights, to judge a story and its two references.
 JUDGING = 2e11
 
@@ -26,23 +26,30 @@ def _rule_search(settings: Settings, beam: int) -> float:
     return STORY + SENTENCE + (0.8 if beam > 1 else 0.5) * settings.limits.rules * beam
 
 
+def _foretells(settings: Settings) -> bool:
+    return settings.recipe == "foretell"
+
+
 def annotator(settings: Settings, annotations: Sequence[Annotation]) -> float:
-    return (
-        TRAINING_COST
-        * settings.annotator.epochs
-        * len(annotations)
-        * (STORY + settings.limits.rules)
-    )
+    tokens = len(annotations) * (STORY + settings.limits.rules)
+    if _foretells(settings):
+        sides = 2 * sum(len(each.effect + each.cause) for each in annotations)
+        tokens = STORY * len({each.story.key for each in annotations}) + sides * EVENT
+    return TRAINING_COST * settings.annotator.epochs * tokens
 
 
 def silver(settings: Settings, stories: Sequence[Story]) -> float:
+    if _foretells(settings):
+        return _gaps(stories) * (STORY + EVENT * settings.annotator_beam)
     cause_sets = len(stories) * (settings.task == "nsc")
     return (_gaps(stories) + cause_sets) * _rule_search(settings, settings.annotator_beam)
 
 
 def joint(settings: Settings, stories: Sequence[Story]) -> float:
-    per_model = STORY + SENTENCE + _rule_tokens(settings)
-    return TRAINING_COST * settings.training.epochs * _gaps(stories) * 2 * per_model
+    tokens = _gaps(stories) * 2 * (STORY + SENTENCE + _rule_tokens(settings))
+    if _foretells(settings):
+        tokens = len(stories) * 3 * STORY + _gaps(stories) * (3 * SENTENCE + 4 * EVENT)
+    return TRAINING_COST * settings.training.epochs * tokens
 
 
 def plain_training(settings: Settings, stories: Sequence[Story]) -> float:
@@ -55,7 +62,9 @@ def knowledge(settings: Settings, sentences: Sequence[str]) -> float:
 
 def generation(settings: Settings, stories: Sequence[Story], *, rules: bool) -> float:
     step: float = STORY + 2 * SENTENCE * settings.limits.beam
-    if rules:
+    if rules and _foretells(settings):
+        step = 3 * STORY + settings.choice.candidates * (3 * SENTENCE + 2 * EVENT)
+    elif rules:
         searches = 2 if settings.task == "nsc" else 1
         step += _rule_tokens(settings) + searches * _rule_search(
             settings, settings.limits.for_rules

@@ -69,5 +69,5 @@ class SilverRules:
         covered = [story for story in stories if story.key in known]
         records = (silver.to_record(story, self.form, known[story.key]) for story in covered)
         hosts.on_leader(lambda: write_lines(self.workdir / FILE, records))
-        sets = [texts for story in covered for texts in known[story.key].values()]
+        sets = [(at[1], texts) for story in covered for at, texts in known[story.key].items()]
         return {"stories": len(covered), "rule_sets": len(sets)} | count_cut(self.sequencer, sets)

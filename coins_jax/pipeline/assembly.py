@@ -1,5 +1,6 @@
 """COINS's stages in order, with every input read and checked before any of them runs."""
 
+import contextlib
 import dataclasses
 import functools
 import pathlib
@@ -15,6 +16,7 @@ from coins_jax.core.io import files
 from coins_jax.core.io.reading import data_files
 from coins_jax.core.parallel import hosts
 from coins_jax.core.parallel.microbatches import Hardware
+from coins_jax.core.workflow import stages
 from coins_jax.core.workflow.pipeline import Pipeline
 from coins_jax.core.workflow.stages import COUNTS, HISTORY, PREDICTIONS, TEST, TOKENIZER, Stage
 from coins_jax.data import splits
@@ -25,11 +27,12 @@ from coins_jax.methods import costs
 from coins_jax.methods.base import Method
 from coins_jax.pipeline import evaluation, report
 from coins_jax.pipeline.origin import find_origin, random_origin
-from coins_jax.settings import INPUTS, Analyses, Settings
+from coins_jax.settings import CHOICE_KEYS, INPUTS, Analyses, Settings
 
 
 def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipeline:
     settings = config_files.to_settings(Settings, "coins", values)
+    settings = settings.following(_stored_settings(workdir, settings.init_from))
     kind, hardware = methods.find(settings.method), Hardware.of(settings, devices)
     if not kind.uses_rules and (settings.analyses, settings.sentence_input) != (Analyses(), "full"):
         raise UserError(
@@ -60,7 +63,9 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
         for name in ("rules", *method.inputs):
             if path := getattr(settings.data, name):
                 inputs[f"data.{name}"] = files.hash_files(data_files(path))
-        return configs.identity(settings, INPUTS, inputs)
+        # A run of the paper's recipe is the same as before there was another.
+        unused = (*CHOICE_KEYS, "recipe") if settings.recipe == "paper" else ()
+        return configs.identity(settings, (*INPUTS, *unused), inputs)
 
     return Pipeline(
         stages=[
@@ -90,6 +95,13 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
         report=report.render,
         plugins=registry.foreign_sources(kind),
     )
+
+
+def _stored_settings(workdir: Path, init_from: str) -> Mapping[str, Any]:
+    for folder in (workdir, files.real(init_from) if init_from else workdir):
+        with contextlib.suppress(UserError):
+            return stages.read_run_config(folder, "coins")["settings"]
+    return {}
 
 
 def _scoring_stages(method: Method, corpus: Corpus) -> list[Stage]:

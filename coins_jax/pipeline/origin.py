@@ -82,7 +82,7 @@ def _earlier(settings: Settings, hardware: Hardware) -> Origin:
     has_annotator = ours.annotates and theirs.annotator.is_trained
     must_agree = {
         "method": not (theirs.has_backbone and ours.has_backbone),
-        "rules": has_annotator or (is_alike and ours.uses_rules),
+        **dict.fromkeys(("recipe", "rules"), has_annotator or (is_alike and ours.uses_rules)),
     }
     keys = (key for key, matters in must_agree.items() if matters)
     origins.require_same(settings, dataclasses.asdict(theirs.settings), *keys)

@@ -11,7 +11,8 @@ import pytest
 from runs import read
 
 import coins_jax
-from coins_jax import UserError, layouts
+from coins_jax import UserError, layouts, methods
+from coins_jax.api import Model
 from coins_jax.cli import main
 from coins_jax.core import config_files, configs
 from coins_jax.core.config_files import read_config
@@ -33,15 +34,26 @@ def workdir(tiny_run):
     return tiny_run("coins").workdir
 
 
-@pytest.fixture(scope="module")
-def model(workdir):
+def loaded(workdir, recipe):
     """With weights whose output depends on the input, as the tiny run's hardly does."""
-    model = coins_jax.load(workdir, batch_size=4)
+    run = methods.load(workdir, batch_size=4)
+    settings = dataclasses.replace(run.settings, recipe=recipe)
+    model = Model(methods.create(workdir, settings, run.backbones.config, run.vocabulary))
     model.params = jax.tree.map(
         np.asarray, large_random_params(model.method.backbones.config.shapes)
     )
     model.method.models = (model.method.backbones.config.for_decoding(model.params),) * 2
     return model
+
+
+@pytest.fixture(scope="module")
+def model(workdir):
+    return loaded(workdir, "foretell")
+
+
+@pytest.fixture(scope="module")
+def published(workdir):
+    return loaded(workdir, "paper")
 
 
 def command(capsys, *flags):
@@ -71,7 +83,8 @@ def test_one_story_or_many_in_any_form(model):
     assert model.complete([]) == []
 
 
-def test_a_given_rule_reaches_the_sentence_model_verbatim(model):
+def test_as_published_a_given_rule_reaches_the_sentence_model_verbatim(published):
+    model = published
     plain, steered, other = model.complete(
         [
             STORY,
@@ -105,7 +118,7 @@ def test_a_given_rule_reaches_the_sentence_model_verbatim(model):
     ("story", "options", "message"),
     [
         (STORY, {"effect": {2: RULE}}, "give one of 3, 4"),
-        (STORY, {"effect": {3: RULE * 9}}, "tokens of at most 32"),
+        (STORY, {"effect": {3: "a cake " * 40}}, "tokens of at most 32"),
         (STORY, {"effect": [RULE]}, "by position"),
         (STORY, {"cause": {3: [5]}}, "is no rule"),
         ("It rained. [MASK:1]", {"cause": {2: RULE}}, "a sentence after the gap"),
@@ -137,8 +150,8 @@ def test_the_n_best_are_distinct_ordered_and_keep_given_rules(model):
     assert all(each["steps"][1]["effect"] == [RULE] for each in (best, second))
 
 
-def test_a_score_is_the_mean_log_probability_of_the_written_sentences(workdir, model):
-    params, model = jax.tree.map(np.array, model.params), coins_jax.load(workdir, batch_size=4)
+def test_as_published_a_score_is_the_sentences_mean_log_probability(workdir):
+    params = jax.tree.map(np.array, (model := loaded(workdir, "paper")).params)
     # It writes whole words only, so that its text is encoded again as it was written.
     vocabulary = model.method.vocabulary
     is_word = [
@@ -178,20 +191,21 @@ def test_complete_takes_rules_from_flags_and_saves_the_memory(workdir, tmp_path,
     arrays, vocabulary = np.load(tmp_path / "m.npz"), coins_jax.load(workdir).method.vocabulary
     assert sorted(arrays) == ["mask_1", "mask_2", "states_1", "states_2"]
     assert arrays["states_2"].shape == (2, 64, 64)
-    assert arrays["mask_2"][1, :32].sum() == len(vocabulary.join_rules([RULE, "x"]))
+    assert arrays["mask_2"][1, :32].sum() == len(vocabulary.encode("Someone_A is proud and x"))
     np.testing.assert_array_equal(arrays["states_2"].any(2), arrays["mask_2"])
 
 
 def test_rules_for_training_are_the_runs_own_silver_rules(workdir, tmp_path, capsys):
     flags = [f"--input={SAMPLE / 'train.csv'}", f"--output={tmp_path / 'silver.jsonl'}"]
     command(capsys, "rules", f"--model={workdir}", *flags, "--for_training")
-    found = read_silver(str(tmp_path / "silver.jsonl"), "general")
-    stored = read_silver(str(workdir / "silver/rules.jsonl"), "general")
+    found = read_silver(str(tmp_path / "silver.jsonl"), "specific")
+    stored = read_silver(str(workdir / "silver/rules.jsonl"), "specific")
     shared = found.keys() & stored.keys()
     assert len(shared) > 10 and all(found[key] == stored[key] for key in shared)
 
 
-def test_rules_of_a_story_with_a_gap_are_those_of_its_first_step(model):
+def test_rules_of_a_story_with_a_gap_are_those_of_its_first_step(published):
+    model = published
     sets = {(s["sentence"], s["relation"]): s["rules"] for s in model.rules(STORY)["rule_sets"]}
     step = model.complete([STORY] * 2)[0]["steps"][0]
     assert len(sets) == 6 and (sets[2, "effect"], sets[5, "cause"]) == (

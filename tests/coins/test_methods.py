@@ -110,8 +110,8 @@ def test_what_a_method_lacks_is_refused_before_anything_is_written(
 def test_the_ablations_layouts(shown, want):
     sequencer = Sequencer(vocabulary(), Limits(8, 8, 1, 0, 0))
     view = sequencer.view(Story("", ("a", "b", "x", "y", "d")), (2, 3))
-    rules = [sequencer.rule_set([text]) for text in "ec"]
-    prompt = unpad(layouts.sentence_prompt(*view, rules, sequencer.marks, shown))
+    rules = [sequencer.rule_set([text], 0) for text in "ec"]
+    prompt = unpad(sequencer.layout.sentence_prompt(*view, rules, shown))
     text = vocabulary().tokenizer.decode(prompt.tolist(), skip_special_tokens=False)
     assert text.replace("[", " [").split() == want.split()
 
@@ -185,7 +185,8 @@ def test_a_registered_method_trains_with_all_analyses_and_completes(
     losses = [[r["stages"][s]["dev_loss"] for r in (ours, theirs)] for s in ("annotator", "joint")]
     assert [np.isclose(*pair) for pair in losses] == [True, False]
     variants = ["test", "rules_only", "no_ending", "no_rules_no_ending", "other_rules"]
-    assert len({ours[name]["ppl"] for name in variants[:4]}) == 4
+    # Perplexity is taken without rules.
+    assert len({ours[name]["ppl"] for name in variants}) == 4
     assert ours["intervals"].keys() == {
         *variants,
         "oracle",

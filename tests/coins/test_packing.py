@@ -16,12 +16,12 @@ from coins_jax.training import LanguageLoss
 
 REFERENCE = torch_gpt2()
 CONFIG, PARAMS = from_torch(REFERENCE)
-SHAPE = Shape(tokens=40, targets=16)
+SHAPE = Shape(tokens=40, targets=24)
 row_loss = functools.partial(jax.jit(LanguageLoss(CONFIG)), PARAMS, keys=None)
 
 # Few different tokens, so that prompts often share a start.
 tokens = st.lists(st.integers(0, 2), min_size=1, max_size=6).map(np.array)
-examples = st.lists(st.lists(st.builds(Pair, tokens, tokens), min_size=1, max_size=2), min_size=1)
+examples = st.lists(st.lists(st.builds(Pair, tokens, tokens), min_size=1, max_size=3), min_size=1)
 
 
 @torch.no_grad()

@@ -83,7 +83,7 @@ def plain_steps(story, forced=None, limits=LIMITS):
                 continue
             prompts[relation] = [*context, *subjects[relation], marker]
             if forced and (texts := forced[step][relation]) is not None:
-                written = vocabulary().encode_rules(texts, LIMITS.rules).tolist()
+                written = vocabulary().join_rules(texts).tolist()
             else:
                 banned = set(marks.added) - {marks.rule}
                 written = decode(

@@ -36,7 +36,7 @@ def joint(story):
 
 def test_training_text_equals_the_expected_file():
     got = {
-        "annotation": spelled(SEQUENCER.annotator_examples(Annotation(RAIN, 2, ("e",), ("c",)))),
+        "annotation": spelled(*SEQUENCER.annotator_items([Annotation(RAIN, 2, ("e",), ("c",))])),
         "nsc": joint(with_task_gap(BAKING, "nsc")),
         "seg": joint(with_task_gap(RAIN, "seg")),
     }
@@ -50,11 +50,15 @@ def test_silver_rules_needed_by_each_task():
 
 def test_rule_sets_are_cut_after_a_whole_rule_unless_the_first_is_too_long():
     texts = ["Ann baked", "a cake", "It smelled good"]
-    two = len(WORDS.encode_rules(texts[:2], 128))
-    assert WORDS.decode_rules(WORDS.encode_rules(texts, 128)) == texts
-    assert WORDS.decode_rules(WORDS.encode_rules(texts, two)) == texts[:2]
-    assert WORDS.decode_rules(WORDS.encode_rules(texts, two - 1)) == texts[:1]
-    assert WORDS.encode_rules(texts, 1).tolist() == WORDS.encode(texts[0])[:1].tolist()
+    two = len(WORDS.join_rules(texts[:2]))
+
+    def cut(limit):
+        return Sequencer(WORDS, Limits(32, limit, 5, 0, 0)).rule_set(texts, 0)
+
+    assert WORDS.decode_rules(cut(128)) == texts
+    assert WORDS.decode_rules(cut(two)) == texts[:2]
+    assert WORDS.decode_rules(cut(two - 1)) == texts[:1]
+    assert cut(1).tolist() == WORDS.encode(texts[0])[:1].tolist()
 
 
 @given(st.lists(st.text() | st.sampled_from(["[SEP]", "[RULE]", "<|endoftext|>"])))

@@ -20,6 +20,7 @@ from coins_jax.decoding.completion import searches
 from coins_jax.gpt2 import GPT2Config
 from coins_jax.layouts import Limits, unpad
 from coins_jax.packing import Pair
+from coins_jax.recursion import Stepper
 from coins_jax.training import LanguageLoss, pack_for_scoring
 
 RNG = np.random.default_rng(0)
@@ -138,7 +139,7 @@ def test_cudnn_can_be_turned_off(monkeypatch):
 def test_the_decoding_batch_follows_the_model_and_the_memory():
     small = GPT2Config(50264, dtype="bfloat16")
     large = dataclasses.replace(small, layers=36, width=1280, heads=20, inner_width=5120)
-    paper, sizes = searches(Limits(32, 128, 5, 0, 0), 2, 120, 20), {}
+    paper, sizes = searches(Stepper(vocabulary().marks, Limits(32, 128, 5, 0, 0)), 2, 120, 20), {}
     for name in ("v5e", "h100"):
         with mesh.imagining(chip := accelerators.CHIPS[name]):
             for config in (small, large):

@@ -43,7 +43,7 @@ def test_a_row_runs_on_stand_ins(name, tmp_path, monkeypatch):
 def test_the_benchmarks_settings_are_the_shipped_ones():
     from inputs import SETTINGS
 
-    shipped = config_files.to_settings(Settings, "coins", {})
+    shipped = config_files.to_settings(Settings, "coins", {"recipe": "paper", "limits.rules": 48})
     assert {name: getattr(shipped, name) for name in SETTINGS} == SETTINGS
 
 

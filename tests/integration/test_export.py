@@ -115,10 +115,11 @@ def test_coins_in_pytorch(coins, export):
     folder, ours = export("coins", coins, "huggingface"), methods.load(coins)
     story = Story("", tuple(STORY.replace("[MASK]", ". .").replace(". ", ".|").split("|")), (2, 3))
     tokens = ours.sequencer.rule_prompt(ours.sequencer.view(story, story.missing), 1, 0)
-    text = "[SOS] Ann baked a cake. It smelled good.[SEP] Everyone asked for more.[EOS]"
+    text = "<|endoftext|>Ending: Everyone asked for more.\n"
+    text += "Story: Ann baked a cake. It smelled good. ... ...\nNext:"
     for stage, name in [("joint", "rule"), ("joint", "sentence"), ("annotator", "annotator")]:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder / name)
-        assert tokenizer(text + " It smelled good.[EFFECT]").input_ids == tokens.tolist()
+        assert tokenizer(text).input_ids == tokens.tolist()
         theirs = transformers.AutoModelForCausalLM.from_pretrained(folder / name)
         want = theirs(torch.tensor(tokens[None])).logits.detach()
         model, length = (

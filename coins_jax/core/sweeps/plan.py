@@ -96,6 +96,7 @@ def make(args: argparse.Namespace, system: str) -> Plan:
         _table(args.config, system, inputs),
         config_files.split_spec(args.config),
     )
+    overrides = dict(table.get("defaults", ())) | overrides
     paths = {key.removeprefix(_INPUTS): v for key, v in table.items() if key.startswith(_INPUTS)}
     name, seeds, rows = (
         Path(file).stem,

@@ -57,9 +57,9 @@ class Table(NamedTuple):
 
 
 def _is_given(key: str, value: Any) -> bool:
-    """Whether a setting says where data is or how the machine is used."""
+    """Whether a setting says where data is or how the machine is used, or is left to the run."""
     is_path = key.startswith("data.") and key != "data.split" and isinstance(value, str | bool)
-    return is_path or key.startswith(configs.MACHINE)
+    return is_path or (key != "dtype" and value == "auto") or key.startswith(configs.MACHINE)
 
 
 def _read(workdir: Path, wanted: Mapping[str, Any]) -> Finished | str:

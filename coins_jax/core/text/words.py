@@ -12,6 +12,15 @@ _STARTS_SENTENCE = frozenset('.!?"\u201c')
 _ARTICLES = frozenset(["a", "an", "the", "my", "your", "his", "its", "our", "their"])
 _SUBJECTS = frozenset(["i", "he", "she", "we", "they"])
 _BEFORE_BASE_FORM = frozenset(["to", "n't", "please", "you", "who", "let"])
+_STOP_WORDS = """
+    a about above after again against all am an and any are as at be because been before being below
+    between both but by can could did do does down during each few for from had has have he her here
+    hers him his how i if in into is it its just me more most my no nor not now of off on once only
+    or other our out over own same she should so some such than that the their them then there these
+    they this those through to too under until up very was we were what when where which while who
+    why will with would you your
+"""
+STOP_WORDS = frozenset(_STOP_WORDS.split())
 
 
 def find_words(text: str) -> list[re.Match[str]]:
@@ -24,6 +33,12 @@ def lemma(word: str, part: Part, *, guess: bool) -> str:
     import lemminflect
 
     return next(iter(lemminflect.getLemma(word, part, lemmatize_oov=guess)), "")
+
+
+def base_form(word: str) -> str:
+    """In lower case, and by the dictionary alone."""
+    lowered = word.lower()
+    return lemma(lowered, "VERB", guess=False) or lemma(lowered, "NOUN", guess=False) or lowered
 
 
 def lemmas(words: Sequence[str], *, nouns: bool = False) -> Iterator[tuple[int, str]]:

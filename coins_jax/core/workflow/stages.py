@@ -20,7 +20,7 @@ from coins_jax.core.workflow import locks
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CONFIG, RESULTS, PREDICTIONS = "config.json", "results.json", "predictions.jsonl"
 REPORT = "report.html"
 TOKENIZER, HISTORY, TEST = "tokenizer.json", "history.json", "test.jsonl"
@@ -80,7 +80,9 @@ def read_run_config(workdir: Path, system: str | None = None) -> dict[str, Any]:
         )
     if (found := config["system"]) != (system or found):
         raise UserError(f"{workdir} holds a run of {found}-jax; use that, or name another workdir")
-    return _from_version_1(config) if config["format_version"] == 1 else config
+    for migrate in (_from_version_1, _from_version_2)[config["format_version"] - 1 :]:
+        config = migrate(config)
+    return config
 
 
 def read_digests(workdir: Path) -> dict[str, str]:
@@ -101,6 +103,16 @@ def _from_version_1(config: Mapping[str, Any]) -> dict[str, Any]:
         "architecture": config["architecture"]
         | ({"family": "gpt2"} if config["system"] == "coins" else {}),
     }
+
+
+def _from_version_2(config: Mapping[str, Any]) -> dict[str, Any]:
+    """COINS had only the paper's recipe, which does not read `choice`."""
+    settings = config["settings"]
+    if config["system"] == "coins":
+        choice = {"candidates": 2, "ending_weight": 0.0, "novelty_weight": 0.0}
+        data = settings["data"] | {"max_glucose": 0}
+        settings = settings | {"recipe": "paper", "choice": choice, "data": data}
+    return {**config, "format_version": 3, "settings": settings}
 
 
 def is_own(path: Path) -> bool:
