@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
     from coins_jax.api import Model
     from coins_jax.core.configs import Dtype
+    from coins_jax.core.progress import Callback
 
 __version__ = "0.1.0"
 __all__ = ["UserError", "compare", "get_config", "judge", "load", "train", "tune_process"]
@@ -22,12 +23,13 @@ __all__ = ["UserError", "compare", "get_config", "judge", "load", "train", "tune
 def load(
     path: str | os.PathLike[str], *, dtype: "Dtype | None" = None, batch_size: int = 0
 ) -> "Model":
-    """The trained model of a workdir or an Orbax export."""
+    """The trained model of a workdir or an Orbax export, which may be on the hub."""
     from coins_jax import methods
     from coins_jax.api import Model
     from coins_jax.core.io import files
+    from coins_jax.core.workflow import hub
 
-    model = Model(methods.load(files.real(path), dtype=dtype, batch_size=batch_size))
+    model = Model(methods.load(files.real(hub.locate(path)), dtype=dtype, batch_size=batch_size))
     model.method.load()
     return model
 
@@ -60,9 +62,10 @@ def train(
     *,
     redo: str | None = None,
     reuse: bool = False,
+    callback: "Callback | None" = None,
 ) -> dict[str, Any]:
     """Runs or continues the pipeline, and returns what its results.json holds."""
     from coins_jax.core.workflow import api
     from coins_jax.pipeline import assembly
 
-    return api.train(assembly.build, config, workdir, redo, reuse)
+    return api.train(assembly.build, config, workdir, callback, redo=redo, reuse=reuse)

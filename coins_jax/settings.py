@@ -14,7 +14,13 @@ Recipe = Literal["foretell", "paper"]
 # Those that only some methods read.
 KNOWLEDGE_PATHS = ("conceptnet", "atomic", "omcs", "word_vectors")
 DATA_PATHS = ("train", "dev", "test", "glucose", "rules", *KNOWLEDGE_PATHS)
-INPUTS = ("model", "init_from", "data.sample", *(f"data.{name}" for name in DATA_PATHS))
+INPUTS = (
+    "model",
+    "init_from",
+    "data.sample",
+    "data.sample_size",
+    *(f"data.{name}" for name in DATA_PATHS),
+)
 # The keys and sections that matter to no training, and those that matter only to the last.
 AFTER_TRAINING = ("analyses", "choice", "limits.repeat_penalty")
 LAST_STAGE = (
@@ -31,6 +37,7 @@ class Data:
     glucose: str
     rules: str
     sample: bool
+    sample_size: Count
     split_seed: Count
     held_out: Share
     max_train: Count

@@ -32,6 +32,7 @@ def get_config(preset: str = "") -> ConfigDict:
         "omcs": "",
         "word_vectors": "",
         "sample": True,  # With no path named, use the bundled sample.
+        "sample_size": 600,
         "gaps": "task",  # Or anywhere.
         "split_seed": 0,
         "held_out": 0.05,
@@ -44,8 +45,8 @@ def get_config(preset: str = "") -> ConfigDict:
     config.choice = asdict(Choice())
     config.silver_beam = 0  # 0 is the beam of other rules.
 
-    optimizer = {"weight_decay": 0.0, "clip_norm": 1.0, "warmup": 0.0, "dev_every": 0}
-    config.annotator = {"epochs": 4, "batch_size": 4, "learning_rate": 2e-4, **optimizer}
+    optimizer = {"weight_decay": 0.0, "clip_norm": 1.0, "warmup": 0.05, "dev_every": 0}
+    config.annotator = {"epochs": 2, "batch_size": 4, "learning_rate": 2e-4, **optimizer}
     config.training = {"epochs": 1, "batch_size": 4, "learning_rate": 1e-4, **optimizer}
     config.dropout = 0.1
     config.adapters = asdict(Adapters())
@@ -59,7 +60,7 @@ def get_config(preset: str = "") -> ConfigDict:
     config.grf = asdict(Grf())
     config.recurrent = asdict(Recurrent())
     recurrent = {"task": "seg", "model": "random", "dropout": 0.0}
-    from_scratch = {"epochs": 20, "batch_size": 128, "clip_norm": 5.0}
+    from_scratch = {"epochs": 20, "batch_size": 128, "clip_norm": 5.0, "warmup": 0.0}
     config.for_method = {
         "seq2seq": recurrent | {"training": from_scratch | {"learning_rate": 1e-3}},
         "ie_ga": recurrent | {"training": from_scratch | {"learning_rate": 0.1}},
@@ -86,7 +87,7 @@ def _paper(config: ConfigDict) -> None:
     config.added_token_boost = 1.0
     config.warm_start = False
     for stage in (config.annotator, config.training):
-        stage.update(epochs=3, batch_size=4, learning_rate=1e-5)
+        stage.update(epochs=3, batch_size=4, learning_rate=1e-5, warmup=0.0)
     config.for_method.grf = {"training": {"batch_size": 16}}
 
 
@@ -97,11 +98,11 @@ def _large_batch(config: ConfigDict) -> None:
 
 
 def _tiny(config: ConfigDict) -> None:
-    config.model = "random"
+    config.model, config.data.sample_size = "random", 0
     config.limits.update(sentence=16, rules=32, beam=2)
     config.added_token_boost = 1.0
     for stage in (config.annotator, config.training, config.knowledge):
-        stage.update(epochs=2, batch_size=8, learning_rate=5e-3)
+        stage.update(epochs=2, batch_size=8, learning_rate=5e-3, warmup=0.0)
     config.recurrent.update(embedding=16, width=32)
     config.for_method.seq2seq.training.update(epochs=2, batch_size=8, learning_rate=5e-3)
     config.for_method.ie_ga.training.update(epochs=2, batch_size=8)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ml_collections import ConfigDict
 
     from coins_jax.core.configs import Dtype
+    from coins_jax.core.progress import Callback
     from erec_jax.api import Model
 
 __all__ = ["UserError", "get_config", "load", "train", "tune_process"]
@@ -19,12 +20,13 @@ __all__ = ["UserError", "get_config", "load", "train", "tune_process"]
 
 @as_guest()
 def load(path: str | os.PathLike[str], *, dtype: "Dtype | None" = None) -> "Model":
-    """The trained model of a workdir or an Orbax export."""
+    """The trained model of a workdir or an Orbax export, which may be on the hub."""
     from coins_jax.core.io import files
+    from coins_jax.core.workflow import hub
     from erec_jax.api import Model
     from erec_jax.pipeline.prediction import Predictor
 
-    return Model(Predictor.load(files.real(path), dtype))
+    return Model(Predictor.load(files.real(hub.locate(path)), dtype))
 
 
 def get_config(preset: str = "", *, method: str = "erec") -> "ConfigDict":
@@ -41,9 +43,10 @@ def train(
     *,
     redo: str | None = None,
     reuse: bool = False,
+    callback: "Callback | None" = None,
 ) -> dict[str, Any]:
     """Runs or continues the pipeline, and returns what its results.json holds."""
     from coins_jax.core.workflow import api
     from erec_jax.pipeline import assembly
 
-    return api.train(assembly.build, config, workdir, redo, reuse)
+    return api.train(assembly.build, config, workdir, callback, redo=redo, reuse=reuse)

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import importlib.util
 import typing
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from coins_jax.cli import check
 from coins_jax.core import process
 from coins_jax.core.cli import parsing
+from coins_jax.core.errors import UserError
 from coins_jax.data.records import RELATIONS, RuleForm, Task
 from coins_jax.evaluation import metrics
 from coins_jax.evaluation.scoring import score_files
@@ -17,13 +19,18 @@ from coins_jax.evaluation.scoring import score_files
 def _commands() -> parsing.Commands:
     commands = parsing.Commands("coins", "Story completion with inference rules.", formats=["peft"])
     complete = commands.add_using_model(
-        "complete", "Write the missing sentences of stories, as JSON lines."
+        "complete", "Write the missing sentences of stories: JSON lines, or text on a terminal."
     )
     rules = commands.add_using_model(
         "rules", "Write the causes and effects of stories' sentences, as silver rules."
     )
+    source = complete.add_mutually_exclusive_group(required=True)
+    source.add_argument(
+        "story", nargs="?", help="one story, with [MASK] where sentences are missing"
+    )
+    source.add_argument("--input", help=parsing.SOURCE)
+    rules.add_argument("--input", required=True, help=parsing.SOURCE)
     for writes in (complete, rules):
-        writes.add_argument("--input", required=True, help=parsing.SOURCE)
         writes.add_argument("--output", type=parsing.path, help="default: standard output")
     for relation in RELATIONS:
         complete.add_argument(
@@ -62,6 +69,13 @@ def _commands() -> parsing.Commands:
         decodes.add_argument(
             "--batch_size", type=int, default=0, help="stories that a device decodes at once"
         )
+
+    demo = commands.add("demo", "Serve a page, on this machine only, to try a model in.")
+    demo.add_argument(
+        "--model", default="runs/coins", help=f"{parsing.MODEL}; default: %(default)s"
+    )
+    demo.add_argument("--erec", metavar="MODEL", help="an EREC model, for a tab of questions")
+    demo.add_argument("--port", default=7860, help="default: %(default)s")
 
     commands.check.add_argument("--kind", choices=check.KINDS, help="default: what it looks like")
     commands.check.add_argument(
@@ -132,6 +146,14 @@ def _dispatch(args: argparse.Namespace) -> dict[str, Any] | None:
         from coins_jax.cli import judge
 
         return judge.run(args)
+    if args.command == "demo":
+        if not importlib.util.find_spec("gradio"):
+            raise UserError("the demo needs Gradio; pip install -c constraints.txt '.[demo]'")
+        from coins_jax.cli import demo
+
+        process.take_over()
+        demo.serve(args.model, args.erec, args.port)
+        return None
     if args.command == "study":
         from coins_jax.cli import study
 
@@ -144,7 +166,7 @@ def _dispatch(args: argparse.Namespace) -> dict[str, Any] | None:
         return None
 
     # Imported late, so that help and `score` start without JAX.
-    from coins_jax.cli import commands
+    from coins_jax.cli import commands, display
 
     process.take_over()
     if args.command == "evaluate":
@@ -162,7 +184,7 @@ def _dispatch(args: argparse.Namespace) -> dict[str, Any] | None:
     elif args.command == "selfcheck":
         shared.check(args, assembly.build, selfcheck.findings())
     else:
-        shared.train(args, assembly.build, commands.show_results)
+        shared.train(args, assembly.build, display.show_results)
     return None
 
 

@@ -5,10 +5,9 @@ import contextlib
 import dataclasses
 import json
 import logging
-import shlex
 import tempfile
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO, TextIO
 
 import numpy as np
@@ -17,61 +16,24 @@ from tqdm import tqdm
 
 from coins_jax import methods
 from coins_jax.api import Model
+from coins_jax.cli.display import describe
 from coins_jax.core import configs
 from coins_jax.core.errors import UserError
-from coins_jax.core.io import files
+from coins_jax.core.io import files, tables
 from coins_jax.core.progress import progress
 from coins_jax.core.workflow import outputs, stages
-from coins_jax.core.workflow.stages import PREDICTIONS, TEST
+from coins_jax.core.workflow.stages import TEST
 from coins_jax.data import splits
-from coins_jax.data.records import RELATIONS, Steering, Story
+from coins_jax.data.records import Steering, Story
 from coins_jax.data.steering import steer
-from coins_jax.data.stories import read_any, read_prompts, read_stories, with_task_gap
+from coins_jax.data.stories import from_item, read_any, read_prompts, read_stories, with_task_gap
 from coins_jax.data.story_files import files_read
-from coins_jax.evaluation.sections import LABELS, how_to_judge, with_judge
+from coins_jax.evaluation.sections import how_to_judge, with_judge
 from coins_jax.methods.alternatives import Search
 from coins_jax.methods.base import Completion
 from coins_jax.pipeline import evaluation
 
 logger = logging.getLogger(__name__)
-
-OWN_STORY = {
-    "nsc": "Ann baked a cake. It smelled good. [MASK] Everyone asked for more.",
-    "seg": "Ann baked a cake. It smelled good. She took it to work. She cut it up. [MASK:1]",
-}
-
-
-def show_results(results: Mapping[str, Any], workdir: Path) -> None:
-    run = results["run"]
-    shown = files.read_json_lines(workdir / PREDICTIONS)[:3]
-    for story, completion in zip(read_stories(str(workdir / TEST)), shown, strict=False):
-        print(*_describe(story, completion), "", sep="\n")
-    source = " of the bundled sample" if results["data"]["bundled_sample"] else ""
-    print(f"Scores on {results['outputs']['stories']:,} test stories{source}, with 95% intervals:")
-    labels = {"test": run["method"], **LABELS}
-    for name, intervals in results["intervals"].items():
-        print(f"  {labels.get(name, name)}", *_table(results[name], intervals), sep="\n")
-    judged = results.get("judged")
-    print(f"The judge's figures are on {judged:,} of them." if judged else how_to_judge())
-    print(
-        f"\nComplete a story of your own:\n  echo {shlex.quote(OWN_STORY[run['task']])} "
-        f"| coins-jax complete --model={shlex.quote(str(workdir))} --input=-"
-    )
-
-
-def _describe(story: Story, completion: Completion) -> Iterator[str]:
-    steps = dict(zip(story.missing, completion["steps"], strict=True))
-    for slot, sentence in enumerate(completion["story"]):
-        if step := steps.get(slot):
-            yield from (f"      {kind:>6}: {rule}" for kind in RELATIONS for rule in step[kind])
-        cut = " [reached the length limit]" if step and step["truncated"] else ""
-        yield f"{'written' if step else 'given':>7}  {sentence}{cut}"
-
-
-def _table(scores: Mapping[str, float], intervals: Mapping[str, Sequence[float]]) -> Iterator[str]:
-    for name, value in scores.items():
-        interval = "  ({:.2f} to {:.2f})".format(*intervals[name]) if name in intervals else ""
-        yield f"    {name:<{max(10, *map(len, scores))}} {value:7.2f}{interval}"
 
 
 def open_model(model: Path, dtype: str | None, batch_size: int) -> Model:
@@ -93,10 +55,12 @@ def _spooled(stories: Iterable[Story]) -> Iterator[tuple[Iterator[Story], int]]:
         yield map(restored, spool), count
 
 
-def _write(records: Iterable[Any], file: TextIO, bar: tqdm) -> None:
+def _write(
+    records: Iterable[Any], file: TextIO, bar: tqdm, spell: Callable[[Any], str] = files.to_line
+) -> None:
     for record in records:
         with bar.external_write_mode() if file.isatty() else contextlib.nullcontext():
-            print(files.to_line(record), end="", file=file, flush=True)
+            print(spell(record), end="", file=file, flush=True)
 
 
 def _saving_memory(completions: Iterable[Completion], file: BinaryIO) -> Iterator[Completion]:
@@ -124,7 +88,12 @@ def complete(args: argparse.Namespace) -> None:
         raise UserError("--start names a position twice; give its first words once")
     if args.memory and args.output and outputs.is_same(args.memory, args.output):
         raise UserError("--memory and --output name one file; give each its own")
-    given = read_prompts(args.input, model.settings.task)
+    task, sources = model.settings.task, files_read(args.input) if args.input else []
+    given = (
+        read_prompts(args.input, task)
+        if args.input
+        else (from_item(line, text, task) for line, text in tables.from_program(args.story))
+    )
     truncated = 0
 
     def counted(completion: Completion) -> Completion:
@@ -137,13 +106,14 @@ def complete(args: argparse.Namespace) -> None:
             stories,
             count,
         ),
-        outputs.destination(args.output, *files_read(args.input)) as file,
-        outputs.destination(args.memory, *files_read(args.input)) as arrays,
+        outputs.destination(args.output, *sources) as file,
+        outputs.destination(args.memory, *sources) as arrays,
         progress("complete", count, "story") as bar,
     ):
         found = model.completions(stories, search, bool(args.memory), bar)
         found = _saving_memory(found, arrays.buffer) if args.memory else found
-        _write(map(counted, found), file, bar)
+        is_read = not args.output and file.isatty()
+        _write(map(counted, found), file, bar, describe if is_read else files.to_line)
     if truncated:
         logger.warning(
             "%d sentence(s) reached the length limit and are marked truncated", truncated

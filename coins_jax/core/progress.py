@@ -2,7 +2,8 @@
 
 import logging
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
 
 from tqdm import tqdm
 
@@ -45,3 +46,8 @@ def progress(
 
 def counted(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items())
+
+
+# Is told metrics by name, and the step of their stage.
+Callback = Callable[[dict[str, float], int], object]
+listener: ContextVar[Callback | None] = ContextVar("listener", default=None)

@@ -8,7 +8,7 @@ CONNECTIVE = re.compile(r">(?:Causes/Enables|Motivates|Enables|Causes|Results in
 # The one connective that GLUCOSE has in both directions.
 CAUSES = ">Causes/Enables>"
 # The share of an event's words that a sentence must have.
-TOLD = 0.5
+TOLD = 1 / 3
 
 
 def plain(side: str) -> str:

@@ -12,6 +12,7 @@ from coins_jax.core.io.prose import sentences_of
 from coins_jax.core.io.reading import Line, Path
 from coins_jax.core.io.tables import Row
 from coins_jax.core.text.sentences import Break, clean, split_into, split_sentences
+from coins_jax.data import silver
 from coins_jax.data.events import CONNECTIVE
 from coins_jax.data.records import Annotation, RuleForm, Story
 
@@ -94,6 +95,15 @@ def _own_rules(row: Row, form: RuleForm) -> Iterator[tuple[Line, _Key, int, str]
             yield row.line, (story, names.index(sentence), row.where), dimensions[0], rule
 
 
+def _silver_rules(row: Row, form: RuleForm) -> Iterator[tuple[Line, _Key, int, str]]:
+    story, sets = silver.from_record(row, form)
+    for (slot, relation), rules in sets.items():
+        if slot not in range(len(story.sentences)):
+            raise UserError(f"{row.where}: the story has no sentence {slot + 1}; count from 1")
+        dimension = (_EFFECT_DIMENSIONS, _CAUSE_DIMENSIONS)[relation][0]
+        yield from ((row.line, (story, slot, row.where), dimension, clean(r)) for r in rules)
+
+
 def dimensions_of(names: Collection[str], form: RuleForm) -> dict[int, str]:
     """GLUCOSE's columns of this form, by their dimension."""
     columns = {n: f"{n}{form}nl" for n in (*_CAUSE_DIMENSIONS, *_EFFECT_DIMENSIONS)}
@@ -102,6 +112,9 @@ def dimensions_of(names: Collection[str], form: RuleForm) -> dict[int, str]:
 
 def _read_rules(file: Path, form: RuleForm) -> Iterator[tuple[Line, _Key, int, str]]:
     for row in tables.read_named(file, is_header, _COLUMNS):
+        if "rulesets" in row.fields:
+            yield from _silver_rules(row, form)
+            continue
         if is_header(row.fields) and "selectedsentence" not in row.fields:
             yield from _own_rules(row, form)
             continue

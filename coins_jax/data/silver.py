@@ -5,6 +5,7 @@ from typing import Any
 
 from coins_jax.core.errors import UserError
 from coins_jax.core.io import reading, tables
+from coins_jax.core.io.tables import Row
 from coins_jax.data.records import RELATIONS, RuleForm, Story
 
 # Rules by the slot of the sentence that they concern and the index of their relation.
@@ -29,23 +30,28 @@ def read_silver(path: str, form: RuleForm) -> dict[str, RuleSets]:
 
 def read_records(path: str, form: RuleForm) -> Iterator[tuple[Story, RuleSets]]:
     for file in reading.data_files(path):
-        for line, record in tables.json_rows(reading.read_lines(file)):
-            reading.read_as(line, "JSON lines")
-            try:
-                story = Story("", tuple(_texts(record["story"])))
-                sets = {_subject(entry): _texts(entry["rules"]) for entry in record["rulesets"]}
-            except (KeyError, TypeError, ValueError) as error:
-                raise UserError(
-                    f'{line.where}: not silver rules; give "story" (a list of sentences) and '
-                    '"rule_sets", each with "sentence" (from 1), "relation" (effect or cause) '
-                    'and "rules" (a list)'
-                ) from error
-            if record.get("form", form) != form:
-                raise UserError(
-                    f"{line.where}: these rules are {record['form']}, but rules={form}; "
-                    f"set --config.rules={record['form']}"
-                )
-            yield story, sets
+        for row in tables.json_rows(reading.read_lines(file)):
+            reading.read_as(row.line, "JSON lines")
+            yield from_record(row, form)
+
+
+def from_record(row: Row, form: RuleForm) -> tuple[Story, RuleSets]:
+    line, record = row
+    try:
+        story = Story("", tuple(_texts(record["story"])), where=line.where)
+        sets = {_subject(entry): _texts(entry["rules"]) for entry in record["rulesets"]}
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(
+            f'{line.where}: not silver rules; give "story" (a list of sentences) and '
+            '"rule_sets", each with "sentence" (from 1), "relation" (effect or cause) '
+            'and "rules" (a list)'
+        ) from error
+    if record.get("form", form) != form:
+        raise UserError(
+            f"{line.where}: these rules are {record['form']}, but rules={form}; "
+            f"set --config.rules={record['form']}"
+        )
+    return story, sets
 
 
 def _subject(entry: dict[str, Any]) -> tuple[int, int]:

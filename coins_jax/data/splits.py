@@ -18,6 +18,8 @@ from coins_jax.data.stories import read_stories, with_gaps, with_task_gap
 from coins_jax.settings import DATA_PATHS, Data, Settings
 
 SAMPLE = Path(__file__).parent.parent / "sample"
+# The corpus's stories in a run's dev set, and in its test set.
+SCORED = 16
 Records = Sequence[Story | Annotation]
 
 
@@ -71,12 +73,22 @@ def content_hash(records: Records) -> str:
     return hash_texts(map(content, records))
 
 
-def with_sample(data: Data) -> Data:
-    """The bundled sample's paths if no data is named; otherwise `data` itself."""
+def with_sample(settings: Settings) -> Data:
+    """The bundled sample's paths if no data is named; otherwise the data as it is."""
+    data = settings.data
     if not data.sample or any(getattr(data, name) for name in DATA_PATHS):
         return dataclasses.replace(data, sample=False)
-    train, dev, test, rules = (str(SAMPLE / f"{n}.csv") for n in ("train", "dev", "test", "rules"))
-    data = dataclasses.replace(data, train=train, dev=dev, test=test, glucose=rules)
+    # The corpus has specific rules only.
+    if data.sample_size and settings.form == "specific":
+        size, corpus = data.sample_size, str(SAMPLE / "stories.jsonl")
+        caps = {"max_train": size, "max_glucose": size, "max_dev": SCORED, "max_test": SCORED}
+        unset: dict[str, Any] = {key: most for key, most in caps.items() if not getattr(data, key)}
+        data = dataclasses.replace(data, train=corpus, glucose=corpus, **unset)
+    else:
+        train, dev, test, rules = (
+            str(SAMPLE / f"{n}.csv") for n in ("train", "dev", "test", "rules")
+        )
+        data = dataclasses.replace(data, train=train, dev=dev, test=test, glucose=rules)
     triples, atomic, omcs = (str(SAMPLE / n) for n in ("conceptnet.tsv", "atomic.csv", "omcs.txt"))
     return dataclasses.replace(data, conceptnet=triples, atomic=atomic, omcs=omcs)
 

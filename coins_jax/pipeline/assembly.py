@@ -16,7 +16,7 @@ from coins_jax.core.io import files
 from coins_jax.core.io.reading import data_files
 from coins_jax.core.parallel import hosts
 from coins_jax.core.parallel.microbatches import Hardware
-from coins_jax.core.workflow import stages
+from coins_jax.core.workflow import hub, stages
 from coins_jax.core.workflow.pipeline import Pipeline
 from coins_jax.core.workflow.stages import COUNTS, HISTORY, PREDICTIONS, TEST, TOKENIZER, Stage
 from coins_jax.data import splits
@@ -41,7 +41,7 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
         )
     if settings.adapters.rank and not kind.has_backbone:
         raise UserError(f"method={settings.method} has no backbone to adapt; set adapters.rank=0")
-    settings = dataclasses.replace(settings, data=splits.with_sample(settings.data))
+    settings = dataclasses.replace(settings, data=splits.with_sample(settings))
     origin = find_origin(settings, workdir, hardware)
     corpus = splits.build_corpus(settings, origin.history if origin else History())
     origin = origin or random_origin(settings, corpus)
@@ -98,9 +98,9 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
 
 
 def _stored_settings(workdir: Path, init_from: str) -> Mapping[str, Any]:
-    for folder in (workdir, files.real(init_from) if init_from else workdir):
+    for place in (files.real(workdir), *filter(None, [init_from])):
         with contextlib.suppress(UserError):
-            return stages.read_run_config(folder, "coins")["settings"]
+            return stages.read_run_config(hub.locate(place), "coins")["settings"]
     return {}
 
 

@@ -12,7 +12,7 @@ from coins_jax.core.io import files
 from coins_jax.core.nn import parameters
 from coins_jax.core.nn.parameters import Params
 from coins_jax.core.parallel.microbatches import Hardware
-from coins_jax.core.workflow import origins, stages
+from coins_jax.core.workflow import hub, origins, stages
 from coins_jax.core.workflow.models import Base
 from coins_jax.data.splits import Corpus, History
 from coins_jax.inputs.vocabulary import Vocabulary
@@ -76,7 +76,7 @@ def random_origin(settings: Settings, corpus: Corpus) -> Origin:
 
 
 def _earlier(settings: Settings, hardware: Hardware) -> Origin:
-    workdir = files.real(settings.init_from)
+    workdir = files.real(hub.locate(settings.init_from))
     theirs, ours = methods.load(workdir, hardware=hardware), methods.find(settings.method)
     is_alike = theirs.settings.method == settings.method
     has_annotator = ours.annotates and theirs.annotator.is_trained

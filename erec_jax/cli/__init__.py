@@ -47,7 +47,9 @@ def _commands() -> parsing.Commands:
             f"--{field.name}", default=field.default, choices=choices, help="default: %(default)s"
         )
 
-    predict = commands.add_using_model("predict", "Answer questions, as JSON lines.")
+    predict = commands.add_using_model(
+        "predict", "Answer questions: JSON lines, or text on a terminal."
+    )
     predict.add_argument("--input", required=True, help=parsing.SOURCE)
     predict.add_argument("--explain", action="store_true", help="add each event's effect on scores")
     for writes in (events, graph, predict):

@@ -1,6 +1,7 @@
 """What the commands that need a model do. Importing this imports JAX."""
 
 import collections
+import itertools
 import json
 import logging
 import shlex
@@ -9,16 +10,18 @@ from typing import Any
 
 from etils.epath import Path
 
+from coins_jax.core.cli.terminal import inert
 from coins_jax.core.configs import Dtype
 from coins_jax.core.io import files
 from coins_jax.core.text.leaks import digests
 from coins_jax.core.workflow import outputs, stages
 from coins_jax.core.workflow.stages import PREDICTIONS, TEST
 from erec_jax.data.questions import read_questions, require_answers
+from erec_jax.data.records import Question
 from erec_jax.graph.vectors import read_vectors
 from erec_jax.pipeline import evaluation, explanations
 from erec_jax.pipeline.origin import trained_pairs
-from erec_jax.pipeline.prediction import Predictor
+from erec_jax.pipeline.prediction import Prediction, Predictor
 from erec_jax.pipeline.workdir import history
 
 logger = logging.getLogger(__name__)
@@ -31,22 +34,28 @@ OWN_QUESTION = {
 }
 
 
+def describe(question: Question, found: Prediction) -> str:
+    lines = [f"{question.premise}  ({question.asks_for}?)"]
+    for at, (choice, score) in enumerate(zip(question.choices, found["scores"], strict=True)):
+        marks = " [chosen]" * (at + 1 == found["choice"]) + " [right]" * (at == question.answer)
+        lines.append(f"  {score:6.2f}  {choice}{marks}")
+    if events := [event for event in found["events"] if event["in_graph"]]:
+        lines.append(f"  events: {', '.join(map(_event, events))}")
+    return "".join(f"{inert(line)}\n" for line in (*lines, ""))
+
+
+def _event(event: Mapping[str, Any]) -> str:
+    effects = " ".join(f"{each:+.2f}" for each in event.get("effects", ()))
+    return f"{event['lemma']} ({effects})" if effects else event["lemma"]
+
+
 def show_results(results: Mapping[str, Any], workdir: Path) -> None:
     run = results["run"]
     shown = files.read_json_lines(workdir / PREDICTIONS)[:3]
     for question, found in zip(
         read_questions(str(workdir / TEST), run["task"]), shown, strict=False
     ):
-        print(f"{question.premise}  ({question.asks_for}?)")
-        for number, (choice, score) in enumerate(
-            zip(question.choices, found["scores"], strict=True)
-        ):
-            marks = ["chosen"] * (number + 1 == found["choice"]) + ["right"] * (
-                number == question.answer
-            )
-            print(f"  {score:6.2f}  {choice}", *(f"[{mark}]" for mark in marks))
-        events = [event["lemma"] for event in found["events"] if event["in_graph"]]
-        print(f"  events: {', '.join(events)}\n" if events else "")
+        print(describe(question, found), end="")
 
     data, questions = results["data"], f"{results['outputs']['questions']:,} test questions"
     questions += " of the bundled sample" * data["bundled_sample"]
@@ -72,8 +81,11 @@ def predict(
     found: collections.Counter[bool] = collections.Counter()
     with outputs.destination(output, source) as file:
         questions = read_questions(source, predictor.setup.task, answers=False)
+        asked, questions = itertools.tee(questions)
+        is_read = not output and file.isatty()
         for prediction in evaluation.predict(predictor, questions, explain=explain):
-            file.write(files.to_line(prediction))
+            question = next(asked)
+            file.write(describe(question, prediction) if is_read else files.to_line(prediction))
             found.update(event["in_graph"] for event in prediction["events"])
     if predictor.setup.method.has_events:
         evaluation.coverage("questions", found)

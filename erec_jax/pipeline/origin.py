@@ -15,7 +15,7 @@ from coins_jax.core.nn import parameters
 from coins_jax.core.parallel.microbatches import Hardware
 from coins_jax.core.text.leaks import digests
 from coins_jax.core.training import checkpoints
-from coins_jax.core.workflow import origins, stages
+from coins_jax.core.workflow import hub, origins, stages
 from coins_jax.core.workflow.models import Base, ModelStore
 from erec_jax import methods
 from erec_jax.data.splits import Splits
@@ -113,7 +113,7 @@ def _choices_hash(workdir: Path) -> str:
 
 
 def _earlier(settings: Settings, splits: Splits, hardware: Hardware) -> Origin:
-    workdir = files.real(settings.init_from)
+    workdir = files.real(hub.locate(settings.init_from))
     earlier, store = _earlier_setup(settings, workdir), open_store(workdir, hardware)
     _require_no_leak(workdir, earlier, splits)
     stage = upstream_stage(workdir)

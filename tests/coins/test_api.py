@@ -126,6 +126,9 @@ def test_as_published_a_given_rule_reaches_the_sentence_model_verbatim(published
         ({"story": STORY, "rules": [RULE]}, {}, 'cannot read "rules"'),
         ("It rained. We hid.", {}, "item:1: nothing to write"),
         ([STORY, 5], {}, "item:2: 5 is no story"),
+        (STORY, {"start": {2: "Then"}}, "give one of 3, 4"),
+        (STORY, {"start": {3: "Ann left."}}, "no start of a sentence"),
+        (STORY, {"start": {3: "a cake " * 9}}, "tokens of at most 8"),
         (STORY, {"n_best": 0}, "n_best=0"),
         (STORY, {"top_p": 0.5}, "give a temperature"),
         (STORY, {"top_p": 2, "temperature": 1}, "top_p=2"),
@@ -135,6 +138,18 @@ def test_as_published_a_given_rule_reaches_the_sentence_model_verbatim(published
 def test_what_cannot_be_done_as_asked_is_refused(model, story, options, message):
     with pytest.raises(UserError, match=message):
         model.complete(story, **options)
+
+
+@pytest.mark.parametrize("recipe", ["model", "published"])
+def test_plain_rules_and_first_words_are_kept_in_every_search(request, recipe):
+    story = {"story": STORY, "rules": [{"position": 4, "start": "Then Zo", "effect": "Bo comes"}]}
+    for options in ({}, {"n_best": 2}):
+        found, _ = request.getfixturevalue(recipe).complete(
+            [story] * 2, start={3: "She"}, **options
+        )
+        for each in (found, *found.get("alternatives", ())):
+            assert each["story"][2].startswith("She") and each["story"][3].startswith("Then Zo")
+            assert each["steps"][1]["effect"] == ["Bo comes"]
 
 
 def test_the_n_best_are_distinct_ordered_and_keep_given_rules(model):

@@ -1,12 +1,9 @@
 """The report, as a browser shows it."""
 
 import json
-import os
 import shutil
 
-import pytest
 from runs import read
-from selenium import webdriver
 from tensorboardX import SummaryWriter
 
 import coins_jax.cli
@@ -14,23 +11,6 @@ import erec_jax.cli
 from coins_jax.core.reporting.charts import read_scalars
 
 HOSTILE = '</script><img src=x onerror="document.title=1"> <b>Zoë</b> & {{ 7 * 7 }}'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (chromium and driver):
-        pytest.skip("needs chromium and chromedriver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = chromium
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
-    flags += " disable-component-update disable-sync" + " no-sandbox" * (os.geteuid() == 0)
-    for flag in flags.split():
-        options.add_argument(f"--{flag}")
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
-        phone = {"width": 360, "height": 740, "deviceScaleFactor": 1, "mobile": False}
-        opened.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
-        yield opened
 
 
 def texts(browser, selector):

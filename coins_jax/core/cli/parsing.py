@@ -18,11 +18,13 @@ from coins_jax.core.config_files import read_config
 from coins_jax.core.errors import Stopped, UserError, out_of_memory
 from coins_jax.core.io import files
 from coins_jax.core.progress import log_beside_bars
+from coins_jax.core.workflow import hub
 from coins_jax.core.workflow.outputs import destination
 
 logger = logging.getLogger(__name__)
 
 SOURCE = "a file, a folder, tfds:NAME, or - for standard input"
+MODEL = "a workdir, an orbax export, or the name of one on the hub"
 
 
 class _Once(argparse.Action):
@@ -128,7 +130,8 @@ class Commands:
 
     def add_using_model(self, name: str, summary: str) -> argparse.ArgumentParser:
         command = self.add(name, summary)
-        command.add_argument("--model", type=path, required=True, help="a workdir or orbax export")
+        command.add_argument("--model", type=path, required=True, help=MODEL)
+        command.set_defaults(uses_model=True)
         command.add_argument(
             "--dtype", choices=typing.get_args(configs.Dtype), help="default: the run's setting"
         )
@@ -150,6 +153,8 @@ class Commands:
             self.parser.error(f"unknown argument {rest[0]}")
         elif args.command == "selfcheck":
             args.values = read_config(f"{self.system}:tiny")
+        elif "uses_model" in args:
+            args.model = hub.locate(args.model)
         return args
 
 

@@ -13,7 +13,7 @@ from tensorboardX.summary import scalar
 from coins_jax.core.errors import UserError
 from coins_jax.core.io import files
 from coins_jax.core.parallel import hosts
-from coins_jax.core.progress import progress
+from coins_jax.core.progress import listener, progress
 from coins_jax.core.workflow.stages import LOGS
 
 FLUSH_SECONDS = 30
@@ -54,8 +54,11 @@ class Curves:
 
     def add(self, split: str, measure: str, step: int, values: Mapping[str, Any]) -> float:
         """Logs each model's value, and returns their sum."""
-        for name, value in values.items():
-            self._note(f"{split}/{name}_{measure}", step, float(value))
+        tagged = {f"{split}/{name}_{measure}": float(value) for name, value in values.items()}
+        for tag, value in tagged.items():
+            self._note(tag, step, value)
+        if (call := listener.get()) and hosts.is_leader():
+            call({f"{self.folder.name}/{tag}": value for tag, value in tagged.items()}, step)
         if not math.isfinite(total := sum(map(float, values.values()))):
             raise diverged(self.folder, f"the {split} {measure} is {total}", step)
         return total

@@ -7,6 +7,7 @@ from ml_collections import ConfigDict
 
 from coins_jax.core import config_files
 from coins_jax.core.io import files
+from coins_jax.core.progress import Callback, listener
 
 if TYPE_CHECKING:
     from coins_jax.core.workflow.pipeline import Build
@@ -19,9 +20,15 @@ def get_config(system: str, preset: str, method: str) -> ConfigDict:
 
 
 def train(
-    build: "Build", config: ConfigDict, workdir: PathLike, redo: str | None, reuse: bool
+    build: "Build", config: ConfigDict, workdir: PathLike, callback: Callback | None, **options: Any
 ) -> dict[str, Any]:
-    folder = files.real(workdir)
-    return build(config_files.resolve(config, {}), folder, 0).execute(
-        folder, redo=redo, reuse=reuse
-    )
+    from coins_jax.core.parallel import hosts
+
+    folder, token = files.real(workdir), listener.set(callback)
+    try:
+        results = build(config_files.resolve(config, {}), folder, 0).execute(folder, **options)
+    finally:
+        listener.reset(token)
+    if callback and hosts.is_leader():
+        callback({f"test/{name}": value for name, value in results["test"].items()}, 0)
+    return results

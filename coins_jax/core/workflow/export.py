@@ -159,6 +159,8 @@ def _card(
     earlier: Sequence[Mapping[str, Any]],
     use: str,
 ) -> Iterator[str]:
+    # What the hub reads.
+    yield f"---\nlanguage: en\ntags: [coins-jax, {system}]\n---\n"
     yield f"# {system.upper()}: method `{settings['method']}`, task `{settings['task']}`\n"
     yield f"An English model trained with coins-jax. {use}\n"
     yield "The licences of its starting model and of its data apply to it.\n\n## Data and scores\n"
