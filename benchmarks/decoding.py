@@ -14,6 +14,7 @@ from searches import Search
 from tqdm import tqdm
 
 from coins_jax import layouts, methods
+from coins_jax.core.errors import UserError
 from coins_jax.core.nn.work import Work
 from coins_jax.core.training.batching import map_in_batches
 from coins_jax.data.records import RELATIONS, Story
@@ -104,6 +105,8 @@ def recursion(inputs: Inputs, count: int = 0) -> Contest:
     if inputs.data:
         method = methods.load(inputs.trained)
         params = method.params
+        if method.settings.recipe != "paper":
+            raise UserError("the peer follows the paper's recipe; name a --model of recipe=paper")
     else:
         (method, random), params = inputs.gpt2(), lambda name: random
         method.models = (method.backbones.config.for_decoding(random),) * 2

@@ -24,6 +24,8 @@ def coins(preset: str, data: Path, workdir: Path, seed: int) -> list[list[float]
     stories = data / "rocstories_full"
     config.data.update(train=str(stories / "train.csv"), test=str(stories / "dev.csv"))
     config.data.update(max_train=4096, max_dev=64, max_test=500)
+    if not preset:
+        config.training.warmup = 0.0
     config.limits.update(beam=1, sentence=2)  # What it writes is not read.
     coins_jax.train(config, workdir, reuse=True)
     return files.read_json(workdir / "metrics/counts.json")["test"]["counts"]["ppl"]

@@ -66,7 +66,7 @@ def main() -> None:
     parser.add_argument("--only", choices=ROWS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
-        "--model", type=parsing.path, default="runs/coins", help="trained COINS, for the recursion"
+        "--model", type=parsing.path, default="runs/coins", help="a COINS of recipe=paper"
     )
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()

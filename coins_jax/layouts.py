@@ -18,7 +18,8 @@ from coins_jax.core.configs import Amount, Positive, Range
 
 PAD = -1
 Tokens = Int[Any, " length"]
-Slots, Missing = Int[Any, "slots width"], Bool[Any, " slots"]
+Slots = Int[Any, "slots width"]
+Missing = Bool[Any, " slots"]
 # What the sentence model is shown. "Ending" is all that follows the gap.
 Ablation = Literal["rules_only", "no_ending", "no_rules_no_ending"]
 SentenceInput = Literal["full", "no_rules", Ablation]

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 from coins_jax import layouts
 from coins_jax.core.nn import kernels
 from coins_jax.core.parallel.mesh import on_each_device
-from coins_jax.decoding import generate
+from coins_jax.decoding import Fresh, generate
 from coins_jax.decoding.beam import Hypotheses
 from coins_jax.decoding.cache import ALONE, Lanes
 from coins_jax.decoding.choice import Candidates, Chooser, Situation
@@ -52,7 +52,7 @@ class Steps(NamedTuple):
     memory: Memory | None
 
 
-_SEARCH = "marks", "limit", "beam", "rules", "penalty", "banned", "lanes"
+_SEARCH = "marks", "limit", "beam", "rules", "penalty", "banned", "lanes", "fresh"
 
 
 @functools.partial(kernels.jit, static_argnames=_SEARCH)
@@ -69,9 +69,10 @@ def write(
     penalty: float = 0,
     banned: tuple[int, ...] = (),
     lanes: Lanes = ALONE,
+    fresh: Fresh | None = None,
 ) -> Int[Array, "rows limit"]:
     """The best continuation of each prompt, or a sampled one, without `[END]`. See `generate`."""
-    options: dict[str, Any] = {"penalty": penalty, "banned": banned, "lanes": lanes}
+    options: dict[str, Any] = {"penalty": penalty, "banned": banned, "lanes": lanes, "fresh": fresh}
 
     def search(model: Backbone, rows: dict[str, Any]) -> Hypotheses:
         return generate(model, marks=marks, limit=limit, beam=beam, rules=rules, **rows, **options)
@@ -117,18 +118,16 @@ class Stepper:
 
     def rule_search(self, prompts: Int[Array, "rows length"]) -> dict[str, Any]:
         search = {"limit": self.limits.rules, "beam": self.limits.for_rules, "rules": True}
-        return search | (self._in_lanes(self.chooser.rule_lanes, prompts) if self.chooser else {})
+        return search | (
+            self.chooser.search(self.chooser.rule_lanes, prompts) if self.chooser else {}
+        )
 
     def sentence_search(self, slots: Int[Array, "rows slots width"]) -> dict[str, Any]:
         limits = self.limits
         search = {"limit": limits.sentence, "beam": limits.beam, "rules": False}
         if not self.chooser:
             return search | {"penalty": limits.repeat_penalty}
-        return search | self._in_lanes(self.chooser.sentence_lanes, lax.collapse(slots, 1))
-
-    def _in_lanes(self, lanes: Lanes, known: Array) -> dict[str, Any]:
-        penalty, banned = self.limits.repeat_penalty, self.layout.banned
-        return {"beam": 1, "lanes": lanes, "penalty": penalty, "known": known, "banned": banned}
+        return search | self.chooser.search(self.chooser.sentence_lanes, lax.collapse(slots, 1))
 
 
 def _rule_states(

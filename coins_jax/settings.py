@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from coins_jax.core.configs import Adapters, Amount, Count, Dtype, Name, Positive, Range, Share
+from coins_jax.core.errors import UserError
 from coins_jax.core.parallel.microbatches import Machine
 from coins_jax.core.training.optimizers import Training
 from coins_jax.data.records import RuleForm, Task
@@ -65,8 +66,9 @@ class Choice:
     """How a step chooses among its candidates."""
 
     candidates: Annotated[int, Range(2, 65)] = 8
-    ending_weight: Amount = 1.0
-    novelty_weight: Amount = 1.0
+    word_penalty: Amount = 1.5
+    ending_weight: Amount = 1.5
+    novelty_weight: Amount = 10.0
 
 
 CHOICE_KEYS = tuple(f"choice.{field.name}" for field in dataclasses.fields(Choice))
@@ -134,9 +136,14 @@ class Settings(Machine):
 
     def following(self, stored: Mapping[str, Any]) -> Self:
         """With `auto` settled, as in the `stored` settings of any run that this goes on from."""
-        recipe = stored.get("recipe", "foretell") if self.recipe == "auto" else self.recipe
-        settled = dataclasses.replace(self, recipe=recipe)
-        rules = stored.get("rules", settled.form) if self.rules == "auto" else self.rules
+        if (self.recipe, self.rules) == ("foretell", "general"):
+            raise UserError(
+                "recipe=foretell needs specific rules; set rules=specific or recipe=paper"
+            )
+        usual = "paper" if self.rules == "general" else stored.get("recipe", "foretell")
+        settled = dataclasses.replace(self, recipe=usual if self.recipe == "auto" else self.recipe)
+        inherited = stored.get("rules") if stored.get("recipe") == settled.recipe else None
+        rules = inherited if inherited and self.rules == "auto" else settled.form
         return dataclasses.replace(settled, rules=rules)
 
     @property

@@ -108,8 +108,12 @@ def _stories(page: gr.Blocks, model: Future[Model], example: str) -> None:
         )
         button.click(handler, inputs, [status, found, chosen, others], concurrency_id="model")
 
+    def wait() -> dict:
+        model.result()
+        return {}
+
     loading = "Loading the model. The first time, this can take a few minutes..."
-    page.load(_reporting(status, loading, lambda: model.result() and {}), None, [status])
+    page.load(_reporting(status, loading, wait), None, [status])
     gap.click(None, story, story, js="(text) => `${text.trim()} [MASK:1] `")
     on(write, complete, [story])
     others.input(lambda completions, at: completions[at], [found, others], chosen)
@@ -118,7 +122,9 @@ def _stories(page: gr.Blocks, model: Future[Model], example: str) -> None:
     def show(completion: Completion) -> None:
         written = {step["position"] for step in completion["steps"]}
         numbered = enumerate(completion["story"], start=1)
-        marked = [(f"{text} ", "written" if at in written else None) for at, text in numbered]
+        marked: list[Any] = [
+            (f"{text} ", "written" if at in written else None) for at, text in numbered
+        ]
         gr.HighlightedText(
             marked, label="Completed", show_inline_category=False, elem_id="completed"
         )

@@ -2,7 +2,7 @@
 
 import re
 
-from coins_jax.core.text.words import STOP_WORDS, base_form, find_words
+from coins_jax.core.text.words import base_form, content_word, find_words
 
 CONNECTIVE = re.compile(r">(?:Causes/Enables|Motivates|Enables|Causes|Results in)>")
 # The one connective that GLUCOSE has in both directions.
@@ -30,12 +30,26 @@ def to_rule(sentence: str, event: str, relation: int) -> str:
     return f"{event} {CAUSES} {known}" if relation else f"{known} {CAUSES} {event}"
 
 
-def _content(text: str) -> list[str]:
+def _content(text: str) -> set[str]:
     # A general rule's variables have an underscore, and match nothing.
-    return [base_form(word[0]) for word in find_words(text) if word[0].isalnum()]
+    return {content_word(word[0]) for word in find_words(text)} - {""}
 
 
 def told(event: str, sentence: str) -> float:
     """The share of the event's content words, after its subject, that the sentence has."""
-    words = {*_content(event.partition(" ")[2])} - STOP_WORDS - {"be"}
-    return len(words & {*_content(sentence)}) / len(words) if words else 0
+    words = _content(event.partition(" ")[2])
+    return len(words & _content(sentence)) / len(words) if words else 0
+
+
+def retold(event: str, sentence: str) -> str:
+    """The event in the sentence's tense, or the sentence itself if that words it otherwise."""
+    if told(event, sentence) < 1:
+        return plain(sentence).rstrip("!")
+    # Of several forms of a word, the first is the likeliest to be the main verb's.
+    forms = {base_form(word[0]): word[0].lower() for word in reversed(find_words(sentence))}
+    has = {word[0] for word in find_words(sentence)}
+
+    def in_tense(word: re.Match[str]) -> str:
+        return word[0] if word[0] in has else forms.get(base_form(word[0]), word[0])
+
+    return re.sub(r"(?<= )(?<! to )(?<!n't )[a-z]+?(?=n't\b|[^\w'-]|$)", in_tense, event)

@@ -6,6 +6,7 @@ from typing import Any
 from coins_jax.core.errors import UserError
 from coins_jax.core.io import reading, tables
 from coins_jax.core.io.tables import Row
+from coins_jax.core.text.sentences import clean
 from coins_jax.data.records import RELATIONS, RuleForm, Story
 
 # Rules by the slot of the sentence that they concern and the index of their relation.
@@ -38,7 +39,7 @@ def read_records(path: str, form: RuleForm) -> Iterator[tuple[Story, RuleSets]]:
 def from_record(row: Row, form: RuleForm) -> tuple[Story, RuleSets]:
     line, record = row
     try:
-        story = Story("", tuple(_texts(record["story"])), where=line.where)
+        story = Story("", tuple(map(clean, _texts(record["story"]))), where=line.where)
         sets = {_subject(entry): _texts(entry["rules"]) for entry in record["rulesets"]}
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(
@@ -55,7 +56,9 @@ def from_record(row: Row, form: RuleForm) -> tuple[Story, RuleSets]:
 
 
 def _subject(entry: dict[str, Any]) -> tuple[int, int]:
-    return int(str(entry["sentence"])) - 1, RELATIONS.index(str(entry["relation"]).strip().lower())
+    return int(str(entry["sentence"]).removesuffix(".0")) - 1, RELATIONS.index(
+        str(entry["relation"]).strip().lower()
+    )
 
 
 def _texts(value: Any) -> list[str]:

@@ -1,6 +1,8 @@
 """A backbone behind the beam search."""
 
+import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +21,27 @@ from coins_jax.decoding.cache import (
 )
 from coins_jax.decoding.sampling import Sampling, Spread
 from coins_jax.decoding.storage import in_tiles
+from coins_jax.inputs.wording import Wording
 from coins_jax.layouts import PAD, Markers
 from coins_jax.models.backbone import Backbone
+
+
+class Fresh(NamedTuple):
+    """A content word costs `penalty` if the story has had it, and thrice that if its line has."""
+
+    wording: Wording
+    penalty: float
+
+    def cost(
+        self, prompts: Array, rows: Array, written: Array, tokens: Int[Array, "rows k"]
+    ) -> Float[Array, "rows k"]:
+        words = self.wording.content(tokens)[..., None]
+        before = self.wording.beginning(prompts.at[rows].get(mode="clip"))
+        in_story, in_line = (
+            ((words == self.wording.content(each)[:, None]) & (words != PAD)).any(2)
+            for each in (before, written)
+        )
+        return self.penalty * (in_story + 3.0 * in_line)
 
 
 def generate(
@@ -38,6 +59,7 @@ def generate(
     known: Int[Array, "rows known"] | None = None,
     banned: tuple[int, ...] = (),
     lanes: Lanes = ALONE,
+    fresh: Fresh | None = None,
 ) -> Hypotheses:
     """Continues each right-padded prompt; a row of padding is left alone.
 
@@ -87,6 +109,8 @@ def generate(
     constraints = Constraints(
         marks.end, limit, is_banned.at[jnp.array(unwanted)].set(True), repeats
     )
+    if fresh:
+        constraints = constraints._replace(cost=functools.partial(fresh.cost, prompts))
     spread = Spread.over(prompts, lanes.width) if lanes.width > 1 and not sampling else None
     return beam_search(decoder, constraints, Strategy(beam, keep, sampling, spread))
 

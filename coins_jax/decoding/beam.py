@@ -1,5 +1,6 @@
 """Batched beam search inside jit. It sees a step function, not a model."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -50,6 +51,8 @@ class Constraints(NamedTuple):
     limit: int
     banned: Bool[Array, " vocab"]
     repeats: Repeats | None = None
+    # For searches that spread: (rows, their tokens so far, some next tokens) -> the nats they cost.
+    cost: Callable[[Array, Array, Array], Array] = lambda rows, written, tokens: 0 * tokens
 
 
 class Strategy(NamedTuple):
@@ -134,7 +137,7 @@ def _extend(
 def beam_search(decoder: Decoder, constraints: Constraints, strategy: Strategy) -> Hypotheses:
     """The `strategy.width` best sequences for each active row."""
     step, first, active, state, cache, tile = decoder
-    (end, limit, banned, repeats), (width, keep, sampling, spread) = constraints, strategy
+    (end, limit, banned, repeats, cost), (width, keep, sampling, spread) = constraints, strategy
     rows = len(first)
     is_end = jnp.arange(len(banned)) == end
 
@@ -158,7 +161,9 @@ def beam_search(decoder: Decoder, constraints: Constraints, strategy: Strategy) 
             if drawn:
                 log_probs = jax.vmap(sample_token, (0, 0, None))(log_probs, drawn, position)
             if part.spread:
-                log_probs, parted = part.spread.narrow(log_probs)
+                log_probs, parted = part.spread.narrow(
+                    log_probs, functools.partial(cost, at, part.tokens[:, 0])
+                )
                 part = part._replace(spread=parted)
             part = _extend(part._replace(state=state), log_probs, position, end)
             beams = jax.tree.map(lambda old, new: old.at[at].set(new, mode="drop"), beams, part)

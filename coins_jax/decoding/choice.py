@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from coins_jax import layouts
-from coins_jax.decoding.cache import Lanes, log_probabilities
+from coins_jax.decoding import Fresh
+from coins_jax.decoding.cache import Lanes
+from coins_jax.decoding.merit import Merit
 from coins_jax.inputs.wording import Wording, first_gap, same_tokens
-from coins_jax.layouts import PAD, Limits, Missing, SentenceInput, Slots, joined
+from coins_jax.layouts import PAD, Limits, SentenceInput, joined
 from coins_jax.models.backbone import Backbone
 from coins_jax.settings import Choice
 
@@ -63,6 +65,12 @@ class Chooser:
         count, own = self.choice.candidates, 2 * self.limits.rules + self.wording.markup(0)
         return Lanes(count, (count - 1) * own)
 
+    def search(self, lanes: Lanes, known: Int[Array, "rows known"]) -> dict[str, Any]:
+        """The options of `generate` that give varied candidates, none of which repeats `known`."""
+        fresh = Fresh(self.wording, self.choice.word_penalty)
+        repeats = {"penalty": self.limits.repeat_penalty, "known": known, "fresh": fresh}
+        return {"beam": 1, "lanes": lanes, "banned": self.wording.banned, **repeats}
+
     def candidates(
         self,
         now: Situation,
@@ -89,6 +97,8 @@ class Chooser:
         events = joined(starts, write_rules(joined(prompts, starts)), limit).reshape(
             stories, count, limit
         )
+        is_old = jax.vmap(jax.vmap(jax.vmap(_is_sentence, (None, 0)), (0, None)))(events, now.slots)
+        events = jnp.where(is_old.any(2, keepdims=True), PAD, events)
         rules = jax.vmap(self._pairs)(now, backward, events)
 
         def prompt(now: Situation, rules: Int[Array, "2 limit"]) -> Int[Array, " length"]:
@@ -102,7 +112,12 @@ class Chooser:
         sentences = joined(starts, written, self.limits.sentence).reshape(stories, count, -1)
         # An ablation hides the same from the score as from the sentence.
         seen = jax.vmap(layouts.shown_slots, (0, 0, None))(now.slots, now.missing, shown)
-        scores = self.scores(reader, now._replace(slots=seen), sentences, context_length)
+        is_for_now = (jnp.arange(2) == 0) | is_last
+        told = lax.collapse(jnp.where(is_for_now[:, None, :, None], rules, PAD), 2)
+        merit = Merit(self.wording, self.choice)
+        scores = merit.of(reader, seen, now.missing, sentences, told, context_length)
+        # A rule that only repeated the story has been dropped, and so is its candidate.
+        scores = jnp.where(_has(told) | ~_has(told).any(1, keepdims=True), scores, -jnp.inf)
         present = jax.vmap(layouts.rule_subjects)(now.slots, now.missing) >= 0
         return Candidates(jnp.where(present[:, None, :, None], rules, PAD), sentences, scores)
 
@@ -126,8 +141,6 @@ class Chooser:
     ) -> Int[Array, "count 2 limit"]:
         """Each candidate's Effect and Cause events. A gap's last event is both."""
         is_last, steered = first_gap(now.missing).sum() == 1, self._steered(now)
-        repeats = jax.vmap(jax.vmap(_is_sentence, (None, 0)), (0, None))(events, now.slots).any(1)
-        events = jnp.where(repeats[:, None], PAD, events)
         given = jnp.where(steered[0], now.forced[0], now.forced[1])
         lead = jnp.where(steered.any(), given, events)
         # The backward lanes' events are for later, so they tell the likeliest Effect another way.
@@ -138,40 +151,6 @@ class Chooser:
         cause = jnp.where(is_last, lead, jnp.where(backward.any(), later, PAD))
         pairs = jnp.stack([effect, cause], axis=1)
         return jnp.where(now.is_forced[:, None], now.forced, pairs)
-
-    def evidence(
-        self, reader: Backbone, now: Situation, sentences: Array, context_length: int
-    ) -> tuple[Float[Array, "stories count sentence_limit"], Float[Array, "stories count width"]]:
-        """Log-probabilities in a plain story: of each candidate, and of the next known sentence."""
-        stories, count, limit = sentences.shape
-        width = now.slots.shape[2]
-
-        def story(slots: Slots, missing: Missing, sentence: Array) -> tuple[Array, Array]:
-            first, after = missing.argmax(), layouts.rule_subjects(slots, missing)[1]
-            start = self.wording.story(slots, missing, first - 1, ending=False)
-            tokens = jnp.concatenate([start, sentence, jnp.where(after >= 0, slots[after], PAD)])
-            tokens = jnp.where(missing.any(), tokens, PAD)
-            return tokens, jnp.where(tokens != PAD, jnp.cumsum(tokens != PAD) - 1, PAD)[
-                len(start) :
-            ]
-
-        tokens, places = jax.tree.map(
-            lambda array: lax.collapse(array, 0, 2),
-            jax.vmap(jax.vmap(story, (None, None, 0)))(now.slots, now.missing, sentences),
-        )
-        room = context_length + self.wording.markup(0)
-        tokens = jax.vmap(layouts.squeeze, (0, None))(tokens, room)
-        wanted = (jnp.arange(room) >= places[:, :1]) & (tokens != PAD)
-        lanes = Lanes(count, (count - 1) * (limit + width))
-        found = jnp.take_along_axis(log_probabilities(reader, tokens, wanted, lanes), places, 1)
-        found = jnp.where(places != PAD, found, 0).reshape(stories, count, -1)
-        return found[..., :limit], found[..., limit:]
-
-    def scores(
-        self, reader: Backbone, now: Situation, sentences: Array, context_length: int
-    ) -> Float[Array, "stories count"]:
-        own, ending = self.evidence(reader, now, sentences, context_length)
-        return own.sum(2) + self.choice.ending_weight * ending.sum(2)
 
 
 def _is_sentence(event: Int[Array, " limit"], sentence: Int[Array, " width"]) -> Bool[Array, ""]:

@@ -73,7 +73,9 @@ class RuleWriter(NamedTuple):
         }
         found = write(self.model, padded, sequencer.marks, rules=True, **search)
         answers = dict(zip(distinct, np.asarray(found), strict=False))
-        return [sequencer.spell(answers[prompt.tobytes()], *about) for prompt, *about in questions]
+        return [
+            sequencer.spell(answers[q.prompt.tobytes()], q.sentence, q.relation) for q in questions
+        ]
 
     def write(self, questions: Sequence[Question], folder: Path, name: str) -> list[list[str]]:
         """On all hosts, going on from what the stage's `folder` holds under `name`."""

@@ -1,5 +1,6 @@
 """Ways to pick a token: the likeliest few, a draw from the nucleus, or an even spread."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import jax
@@ -79,11 +80,17 @@ class Spread(NamedTuple):
         same = (grouped[:, :, None] == grouped[:, None]).all(3)
         return cls(jnp.tril(same, -1).sum(2).ravel(), same.sum(2).ravel())
 
-    def narrow(self, log_probs: Float[Array, "rows 1 vocab"]) -> tuple[Array, "Spread"]:
-        """-inf at all but each row's token, and its place among those that share the token."""
+    def narrow(
+        self, log_probs: Float[Array, "rows 1 vocab"], cost: Callable[[Array], Array]
+    ) -> tuple[Array, "Spread"]:
+        """-inf at all but each row's token, and its place among those that share the token.
+
+        `cost` gives the nats to take off each row's likeliest tokens.
+        """
         rows, _, vocab = log_probs.shape
         best, tokens = top_k(log_probs[:, 0], min(BRANCHES, vocab))
-        among = self.among[:, None]
+        best, order = lax.top_k(best - cost(tokens), best.shape[1])
+        tokens, among = at_places(tokens, order), self.among[:, None]
         edges = jnp.minimum(jnp.ceil(jax.nn.softmax(best).cumsum(1) * among).astype(int), among)
         at = jnp.arange(rows), (edges > self.rank[:, None]).argmax(1)
         before = jnp.pad(edges, ((0, 0), (1, 0)))[at]

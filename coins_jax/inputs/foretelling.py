@@ -1,6 +1,7 @@
 """What the default recipe's models learn: rules that foretell a sentence, and to follow them."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -10,18 +11,15 @@ from coins_jax.core.text.leaks import text_key
 from coins_jax.data import events
 from coins_jax.data.records import Annotation, Story
 from coins_jax.inputs.sequences import Item, Question, Sequencer, StepRules, View
-from coins_jax.inputs.vocabulary import Vocabulary
 from coins_jax.inputs.wording import Wording
-from coins_jax.layouts import Limits, SentenceInput, Tokens, shows_rules, unpad
+from coins_jax.layouts import SentenceInput, Tokens, shows_rules, unpad
 from coins_jax.packing import Example, Pair
 
 
 class Foretelling(Sequencer):
-    layout: Wording
-
-    def __init__(self, vocabulary: Vocabulary, limits: Limits):
-        super().__init__(vocabulary, limits)
-        self.layout = Wording.of(vocabulary)
+    @functools.cached_property
+    def layout(self) -> Wording:
+        return Wording.of(self.vocabulary)
 
     def silver_question(self, story: Story, slot: int, relation: int) -> Question:
         """The open side is the event of the neighbouring sentence, wherever there is one."""
@@ -41,6 +39,9 @@ class Foretelling(Sequencer):
             if (found := _foretelling(each.story, rules, relation, _neighbour(each.slot, relation)))
         }
 
+    def teaches(self, story: Story, rules: Sequence[str], slot: int, relation: int) -> bool:
+        return bool(_foretelling(story, rules, relation, _neighbour(slot, relation)))
+
     def whole_set(self, rules: Sequence[str], relation: int) -> Tokens:
         sides = (events.known_and_open(rule, relation)[1] for rule in rules)
         return self.vocabulary.encode(" and ".join(filter(None, sides)))
@@ -50,20 +51,15 @@ class Foretelling(Sequencer):
         is_new = text_key(event) not in ("", text_key(sentence))
         return [events.to_rule(sentence, event, relation)] * is_new
 
-    def rule_example(self, view: View, subjects: Sequence[int], rules: StepRules) -> Example:
-        """Each rule is a target of its own, so a long set loses none."""
-        return [
-            self.pair(self.rule_prompt(view, subjects[at], at), self.rule_set([rule], at))
-            for at, texts in enumerate(rules)
-            for rule in texts or ()
-        ]
-
     def annotator_items(self, annotations: Sequence[Annotation]) -> list[Item]:
         """One for each story. A rule's known side shows how a sentence is put as an event."""
 
         def pairs(each: Annotation) -> Iterator[Pair]:
             view, sets = self.view(each.story, ()), (each.effect, each.cause)
-            yield from self.rule_example(view, [each.slot] * 2, sets)
+            for at, texts in enumerate(sets):
+                # Each rule is a target of its own, so a long set loses none.
+                prompt = self.rule_prompt(view, each.slot, at)
+                yield from (self.pair(prompt, self.rule_set([rule], at)) for rule in texts)
             prompt = self.layout.gist_prompt(view.slots, each.slot)
             known = (
                 events.known_and_open(r, at)[0] for at, texts in enumerate(sets) for r in texts
@@ -71,7 +67,7 @@ class Foretelling(Sequencer):
             for event in filter(None, dict.fromkeys(known)):
                 yield self.pair(prompt, self.rule_set([event], 0))
 
-        by_story = collections.defaultdict(list)
+        by_story: dict[str, list[Pair]] = collections.defaultdict(list)
         for each in annotations:
             by_story[each.story.key] += pairs(each)
         return [{"annotator": [example]} for example in by_story.values()]
@@ -79,20 +75,33 @@ class Foretelling(Sequencer):
     def joint_examples(
         self, story: Story, rules: Sequence[StepRules], shown: SentenceInput = "full"
     ) -> Item:
-        """The sentence model also learns to write without rules, and to read a plain story."""
+        """Both models learn from the rules that foretell their sentence, and from no others.
+
+        The rule model writes in the story's tense, where a pretrained model knows what comes next.
+        The sentence model also learns to write without rules, and to read a plain story.
+        """
         views = list(self.steps(story))
         ends = [view.subjects[1] for view in views]
-        foretelling = [
-            [_foretelling(story, effect, 0, slot), _foretelling(story, cause, 1, end - 1)]
-            for slot, end, (effect, cause) in zip(story.missing, ends, rules, strict=True)
+        told = zip(story.missing, ends, rules, strict=True)
+        steps = [
+            [_told_events(story, effect, 0, slot), _told_events(story, cause, 1, end - 1)]
+            for slot, end, (effect, cause) in told
         ]
-        for_rules = [
-            self.rule_example(v, v.subjects, sets) for v, sets in zip(views, rules, strict=True)
-        ]
-        variants = [foretelling] * shows_rules(shown) + [[((), ())] * len(views)]
+        retold = [[found[1:] for found in step] for step in steps]
+        # Users' rules are mostly in the present tense, so half of the stories keep it.
+        read = retold if int(story.fingerprint, 16) % 2 else [[f[:1] for f in s] for s in steps]
+        variants = [read] * shows_rules(shown) + [[((), ())] * len(views)]
         for_sentences = zip(*(self.sentence_pairs(story, v, shown) for v in variants), strict=True)
 
-        def by_gap(steps: Sequence[Example] | Iterator[Example]) -> list[Example]:
+        def for_rules(view: View, sets: StepRules) -> Example:
+            pairs = self.rule_example(view, view.subjects, sets)
+            if (first := int(view.missing.argmax())) != story.missing[0]:
+                return pairs
+            # The beginning is read anyway, and teaches the stories' style.
+            cue = len(unpad(self.layout.story(*view, -1))) - 1
+            return [Pair(*np.split(unpad(self.layout.story(*view, first - 1)), [cue])), *pairs]
+
+        def by_gap(steps: Iterator[Example]) -> list[Example]:
             """The steps of a gap share their ending and their beginning."""
             gaps = itertools.groupby(zip(ends, steps, strict=True), key=lambda step: step[0])
             examples = ([pair for _, step in gap for pair in step] for _, gap in gaps)
@@ -101,7 +110,10 @@ class Foretelling(Sequencer):
         start = unpad(self.layout.story(*views[0], -1, ending=False))
         whole = Pair(start, unpad(np.ravel(views[0].slots)))
         first, *others = by_gap(for_sentences)
-        return {"rule": by_gap(for_rules), "sentence": [[*first, whole], *others]}
+        return {
+            "rule": by_gap(map(for_rules, views, retold)),
+            "sentence": [[*first, whole], *others],
+        }
 
     def longest(self, story: Story) -> int:
         """A Cause prompt and its rule, or a sentence's prompt with both rules."""
@@ -123,3 +135,11 @@ def _foretelling(story: Story, rules: Sequence[str] | None, relation: int, slot:
     if slot not in range(len(story.sentences)):
         return []
     return [rule for rule in sorted(rules or (), key=told)[-1:] if told(rule) >= events.TOLD]
+
+
+def _told_events(story: Story, rules: Sequence[str] | None, relation: int, slot: int) -> list[str]:
+    """The event of that rule as it is given and in the sentence's tense, or nothing."""
+    found = [
+        events.known_and_open(r, relation)[1] for r in _foretelling(story, rules, relation, slot)
+    ]
+    return found + [events.retold(event, story.sentences[slot]) for event in found]

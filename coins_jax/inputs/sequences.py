@@ -1,5 +1,6 @@
 """Stories and annotations as the prompts and targets that the models are trained and scored on."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -43,7 +44,10 @@ class Sequencer:
 
     def __init__(self, vocabulary: Vocabulary, limits: Limits):
         self.vocabulary, self.marks, self.limits = vocabulary, vocabulary.marks, limits
-        self.layout = Layout(self.marks)
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        return Layout(self.marks)
 
     def view(self, story: Story, missing: Sequence[int]) -> View:
         slots = layouts.stack([self.vocabulary.encode(text) for text in story.sentences])
@@ -71,6 +75,10 @@ class Sequencer:
     def ready_rules(self, annotations: Sequence[Annotation]) -> dict[tuple, list[str]]:
         """Those that need no annotator, by their story's sentences, slot and relation."""
         return {}
+
+    def teaches(self, story: Story, rules: Sequence[str], slot: int, relation: int) -> bool:
+        """Whether joint training learns from this rule set about `slot`."""
+        return bool(rules)
 
     def whole_set(self, rules: Sequence[str], relation: int) -> Tokens:
         return self.vocabulary.join_rules(rules)

@@ -64,11 +64,11 @@ class Vocabulary:
         """With no space put before it."""
         return tuple(self.tokenizer.encode(text, add_special_tokens=False).ids)
 
-    def containing(self, characters: str) -> tuple[int, ...]:
-        """The published tokens that hold any of them, but for the end token."""
-        texts = self.tokenizer.decode_batch([[token] for token in range(self.published_size)])
-        found = (at for at, text in enumerate(texts) if any(c in text for c in characters))
-        return tuple(token for token in found if token != self.marks.end)
+    def texts(self) -> list[str]:
+        """Of each published token, as it reads after another. The end token has none."""
+        first = self.literal("a")[-1]
+        pairs = [[first, token] for token in range(self.published_size)]
+        return [text.removeprefix("a") for text in self.tokenizer.decode_batch(pairs)]
 
     def decode(self, tokens: Tokens) -> str:
         return " ".join(self.tokenizer.decode(unpad(tokens).tolist()).split())

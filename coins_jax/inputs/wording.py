@@ -9,12 +9,16 @@ its open side, an event: its known side is a sentence that the model has just re
 """
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
-from jaxtyping import Bool
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int
 
 from coins_jax import layouts
+from coins_jax.core.text.words import content_word
 from coins_jax.inputs.vocabulary import Vocabulary
 from coins_jax.layouts import PAD, Layout, Missing, SentenceInput, Slots, Tokens
 
@@ -62,13 +66,34 @@ def first_gap(missing: Missing) -> Missing:
 @dataclasses.dataclass(frozen=True)
 class Wording(Layout):
     cues: Cues[Cue]
+    # For each token, as int32: a number for the content word that it starts, or `PAD`.
+    words: bytes = dataclasses.field(repr=False)
 
     @classmethod
     def of(cls, vocabulary: Vocabulary) -> Self:
-        cues = Cues(*map(vocabulary.literal, WORDS))
+        cues, texts = Cues(*map(vocabulary.literal, WORDS)), vocabulary.texts()
         # They would break a rule's spelling, or a prompt's lines.
-        banned = (*vocabulary.containing(">\n"), vocabulary.marks.rule)
-        return cls(vocabulary.marks, cues, banned=banned)
+        banned = (token for token, text in enumerate(texts) if ">" in text or "\n" in text)
+        words, numbers = np.full(vocabulary.size + 1, PAD, np.int32), dict[str, int]()
+        for token, text in enumerate(texts):
+            # Names, with their capital, may come up as often as they like.
+            if re.fullmatch(" [a-z]+", text) and (word := content_word(text[1:])):
+                words[token] = numbers.setdefault(word, token)
+        return cls(vocabulary.marks, cues, words.tobytes(), banned=(*banned, vocabulary.marks.rule))
+
+    def content(self, tokens: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
+        """The same number for all forms of a content word, and `PAD` for any other token."""
+        return jnp.asarray(np.frombuffer(self.words, np.int32))[tokens]
+
+    def beginning(self, prompts: Int[Array, "rows length"]) -> Int[Array, "rows length"]:
+        """The tokens of the sentences before the gap, and `PAD` for the others."""
+
+        def from_on(cue: Cue, within: Array | bool) -> Bool[Array, "rows length"]:
+            matches = [jnp.roll(prompts, -at, axis=1) == token for at, token in enumerate(cue)]
+            return jnp.cumsum(jnp.stack(matches).all(0) & within, axis=1) > 0
+
+        story = from_on(self.cues.story, True)
+        return jnp.where(story & ~from_on(self.cues.gap, story), prompts, PAD)
 
     def markup(self, missing: int) -> int:
         """The most tokens that any prompt has besides its sentences and rules."""

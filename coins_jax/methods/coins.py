@@ -128,7 +128,9 @@ class Coins(Method):
         def initial(name: str) -> PyTree:
             if start.earlier:
                 return start.earlier.trained(name)
-            if name == "rule" and self.settings.warm_start and self.annotator.is_trained:
+            # The default recipe's annotator has learnt to restate, which no rule should.
+            is_warm = self.settings.warm_start and self.settings.recipe == "paper"
+            if name == "rule" and is_warm and self.annotator.is_trained:
                 return self.annotator.trained()
             return start.pretrained()
 

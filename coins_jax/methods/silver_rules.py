@@ -1,6 +1,7 @@
 """The stage that leaves the rules for joint training: the annotator's, or ready ones."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ from coins_jax.data.splits import Corpus
 from coins_jax.decoding import rules
 from coins_jax.inputs.sequences import Sequencer
 from coins_jax.methods.annotation import SILVER, count_cut
+
+logger = logging.getLogger(__name__)
 
 FILE = Path(SILVER, "rules.jsonl")
 # By story key.
@@ -70,4 +73,16 @@ class SilverRules:
         records = (silver.to_record(story, self.form, known[story.key]) for story in covered)
         hosts.on_leader(lambda: write_lines(self.workdir / FILE, records))
         sets = [(at[1], texts) for story in covered for at, texts in known[story.key].items()]
-        return {"stories": len(covered), "rule_sets": len(sets)} | count_cut(self.sequencer, sets)
+        used = sum(
+            self.sequencer.teaches(story, texts, *at)
+            for story in covered
+            for at, texts in known[story.key].items()
+        )
+        if used < len(sets):
+            logger.info(
+                "%d of %d rule sets are empty or foretell no sentence, and teach nothing",
+                len(sets) - used,
+                len(sets),
+            )
+        counts = {"stories": len(covered), "rule_sets": len(sets), "rule_sets_used": used}
+        return counts | count_cut(self.sequencer, sets)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from references import from_torch, torch_gpt2, torch_log_probs, vocabulary
 
 from coins_jax import layouts
 from coins_jax.core.parallel import mesh
+from coins_jax.core.text.words import content_word
 from coins_jax.data import events
 from coins_jax.data.records import Annotation, Story
 from coins_jax.decoding.choice import Chooser
@@ -41,23 +43,49 @@ def test_the_models_learn_these_texts():
     """Stored models depend on them."""
     cause = ["Bo comes >Causes/Enables> They eat"]
     rules = [[["It rises >Causes> Ann ices it"], cause], [["x >Causes> Ann feel(s) proud"], cause]]
-    item = Foretelling(WORDS, Limits(32, 32, 1, 1, 0)).joint_examples(BAKING, rules)
+    sequencer = Foretelling(WORDS, Limits(32, 32, 1, 1, 0))
+    item = sequencer.joint_examples(BAKING, rules)
     first = "Ending: They ate.\nStory: Ann baked a cake. It rose. ... ..."
     second = "Ending: They ate.\nStory: Ann baked a cake. It rose. She iced it well. ..."
+    # The second Effect rule does not foretell its sentence.
     assert spelled(item["rule"]) == [
-        (f"{first}\nNext:", " Ann ices it"),
-        (f"{first} They ate.\nBecause", " Bo comes"),
-        (f"{second}\nNext:", " Ann feels proud"),
-        (f"{second} They ate.\nBecause", " Bo comes"),
+        ("Ending: They ate.\nStory", ": Ann baked a cake. It rose."),
+        (f"{first}\nNext:", " Ann iced it"),
+        (f"{first} They ate.\nBecause", " Bo came"),
+        (f"{second} They ate.\nBecause", " Bo came"),
     ]
-    assert spelled(item["sentence"]) == [
+    (prompt, _), *others = spelled(item["sentence"])
+    assert [
+        (prompt.replace("iced", "ices").replace("came", "comes"), _),
+        others[0],
+        *others[2:],
+    ] == [
         (f"{first}\nLater: Bo comes\nNext: Ann ices it\nText:", " She iced it well."),
         (f"{first}\nText:", " She iced it well."),
-        # The Effect rule does not foretell this sentence.
-        (f"{second}\nNext: Bo comes\nText:", " Bo came by."),
         (f"{second}\nText:", " Bo came by."),
         ("Story:", " " + " ".join(BAKING.sentences)),
     ]
+    stories = (
+        dataclasses.replace(BAKING, sentences=(name, *BAKING.sentences[1:])) for name in "ABCDEF"
+    )
+    last = {
+        spelled(sequencer.joint_examples(s, rules)["sentence"])[2][0].split("...")[1]
+        for s in stories
+    }
+    assert last == {"\nNext: Bo comes\nText:", "\nNext: Bo came\nText:"}
+
+
+@pytest.mark.parametrize(
+    ("event", "sentence", "want"),
+    [
+        ("Al takes his keys", "So he took his keys and left.", "Al took his keys"),
+        ("Al doesn't want to go", "He didn't want to go, and wanted tea.", "Al didn't want to go"),
+        ("Al is excited", "He is very excited!", "Al is excited"),
+        ("Al displays a suit", "He put a suit in the window.", "He put a suit in the window"),
+    ],
+)
+def test_an_event_is_retold_in_its_sentences_tense(event, sentence, want):
+    assert events.retold(event, sentence) == want
 
 
 def test_the_annotator_learns_gists_and_peoples_foretelling_rules_need_none():
@@ -111,24 +139,30 @@ def torch_models():
     return models
 
 
-def spread(model, prompt, count, limit, written=()):
+def spread(model, before, prompt, count, limit, written=()):
     """`count` continuations, dealt out by probability until each is alone."""
     if END in written or len(written) == limit:
         return [[token for token in written if token != END]] * count
     values = np.array(torch_log_probs(model, [[*prompt, *written]])[0])
     values[[*SEQUENCER.layout.banned, *WORDS.marks.added, *[END] * (not written)]] = -math.inf
     tokens = np.argsort(-values)[:BRANCHES]
+    for token in tokens:
+        for word in content([token]):
+            values[token] -= CHOICE.word_penalty * (
+                (word in content(before)) + 3 * (word in content(written))
+            )
+    tokens = tokens[np.argsort(-values[tokens], kind="stable")]
     edges = np.exp(values[tokens]).cumsum() / np.exp(values[tokens]).sum()
     dealt = [int(tokens[np.searchsorted(edges, n / count, "right")]) for n in range(count)]
     return [
         each
         for token in dict.fromkeys(dealt)
-        for each in spread(model, prompt, dealt.count(token), limit, (*written, token))
+        for each in spread(model, before, prompt, dealt.count(token), limit, (*written, token))
     ]
 
 
-def in_turn(model, prompts, limit):
-    found = {p: iter(spread(model, p, prompts.count(p), limit)) for p in {*prompts}}
+def in_turn(model, before, prompts, limit):
+    found = {p: iter(spread(model, before, p, prompts.count(p), limit)) for p in {*prompts}}
     return [next(found[prompt]) for prompt in prompts]
 
 
@@ -142,11 +176,33 @@ def log_probability(model, prompt, target):
     return sum(torch_log_probs(model, [[*prompt, *target[:n]]])[0][t] for n, t in enumerate(target))
 
 
-def plain_score(before, sentence, after, known):
-    model, start = torch_models()[1], tokens([END], "Story:", *before)
-    return log_probability(model, start, sentence) + log_probability(
-        model, (*start, *sentence), after
-    )
+def content(tokens):
+    texts = (WORDS.tokenizer.decode([token]) for token in tokens)
+    words = (content_word(text[1:]) for text in texts if re.fullmatch(" [a-z]+", text))
+    return [word for word in words if word]
+
+
+def new(text, other):
+    return sum(word not in content(other) for word in content(text))
+
+
+def plain_scores(known, slot, after, sentences, told):
+    start = tokens([END], "Story:", *known[:slot])
+
+    def log_probabilities(prompt, target):
+        steps = enumerate(target)
+        return np.array(
+            [torch_log_probs(torch_models()[1], [[*prompt, *target[:n]]])[0][t] for n, t in steps]
+        )
+
+    endings = [log_probabilities((*start, *each), after).sum() for each in sentences]
+    return [
+        np.minimum(log_probabilities(start, each) + 1.5, 0).sum()
+        + CHOICE.ending_weight * min(ending, np.median(endings) + 6)
+        - CHOICE.novelty_weight * max(0, 1 - new(each, tokens(*known)) / 2)
+        - CHOICE.novelty_weight * new(event, each) / max(1, len(content(event)))
+        for each, ending, event in zip(sentences, endings, told, strict=True)
+    ]
 
 
 def plain_steps(story, forced):
@@ -159,13 +215,14 @@ def plain_steps(story, forced):
             [END], *["Ending:", *rest, "\n"] * bool(rest), "Story:", *known[:slot], *[" ..."] * size
         )
         start = WORDS.encode(dict(story.starts).get(slot, "")).tolist()
+        before = tokens(*known[:slot])
         forward = tokens(context, "\nNext:", start)
         backward = tokens(context, *rest[:1], "\nBecause", start * (size == 1))
 
-        def propose(prompt, lanes, start=start):
+        def propose(prompt, lanes, start=start, before=before):
             return [
                 (start + each)[: LIMITS.rules]
-                for each in spread(rule_model, prompt, lanes, LIMITS.rules)
+                for each in spread(rule_model, before, prompt, lanes, LIMITS.rules)
             ]
 
         effect, cause = (
@@ -197,9 +254,10 @@ def plain_steps(story, forced):
             )
         sentences = [
             (start + each)[: LIMITS.sentence]
-            for each in in_turn(sentence_model, prompts, LIMITS.sentence)
+            for each in in_turn(sentence_model, before, prompts, LIMITS.sentence)
         ]
-        scores = [plain_score(known[:slot], each, tokens(*rest[:1]), known) for each in sentences]
+        told = [first + second * (size == 1) for first, second in pairs]
+        scores = plain_scores(known, slot, tokens(*rest[:1]), sentences, told)
         known[slot], (first, second) = sentences[np.argmax(scores)], pairs[np.argmax(scores)]
         yield [first * bool(slot), second * bool(rest)], known[slot]
 

@@ -59,3 +59,18 @@ def test_a_repeated_setting_is_announced(capsys):
     flags = "train --config=coins:tiny --config.seed=1 --config.seed x --dry_run"
     assert coins_jax.cli.main(flags.split()) == 1
     assert "x replaces 1\nerror: seed=x" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("given", "want"),
+    [
+        ({}, ("foretell", "specific")),
+        ({"rules": "general"}, ("paper", "general")),
+        ({"recipe": "paper"}, ("paper", "general")),
+        ({"recipe": "paper", "rules": "specific"}, ("paper", "specific")),
+    ],
+)
+def test_the_recipe_and_the_form_of_rules_follow_each_other(settings, given, want):
+    (config := coins_jax.get_config("tiny")).update(given)
+    found = settings(coins_jax, config)
+    assert (found["recipe"], found["rules"]) == want

@@ -85,7 +85,7 @@ def test_the_examples_on_own_data_run(after_the_readme, capsys):
     assert len(commands) == 10
     for system, *flags in commands:
         assert MAINS[system](flags) == 0, capsys.readouterr().err
-    assert '"effect": ["Someone_A wakes >Causes> Someone_A hurries"]' in capsys.readouterr().out
+    assert '"effect": ["Bo skips breakfast"]' in capsys.readouterr().out
     assert Path("runs/mine/report.html").exists() and Path("causes.html").exists()
 
 

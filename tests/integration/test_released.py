@@ -43,3 +43,14 @@ def test_a_stored_workdir_is_continued_reported_and_exported(command, stored, sy
     assert "<html" in command(system, "report", f"--model={workdir}")
     command(system, "export", f"--model={workdir}", "--format=orbax", f"--output={stored}/new")
     assert read(stored / "new/results.json") == before
+
+
+def test_a_run_from_a_stored_model_keeps_its_recipe(command, stored):
+    flags = (
+        f"--config.init_from={stored}/coins-export",
+        f"--workdir={stored}/new",
+        "--config.data.max_test=1",
+    )
+    command("coins", "train", "--config=coins:tiny", *flags)
+    settings = read(stored / "new/config.json")["settings"]
+    assert (settings["recipe"], settings["rules"]) == ("paper", "general")

@@ -41,6 +41,12 @@ def base_form(word: str) -> str:
     return lemma(lowered, "VERB", guess=False) or lemma(lowered, "NOUN", guess=False) or lowered
 
 
+def content_word(word: str) -> str:
+    """Its base form, or nothing for a word that only holds a sentence together."""
+    base = base_form(word)
+    return base if word.isalnum() and STOP_WORDS.isdisjoint((word.lower(), base)) else ""
+
+
 def lemmas(words: Sequence[str], *, nouns: bool = False) -> Iterator[tuple[int, str]]:
     """The position and the lemma of each verb of a text and, if wanted, of each noun."""
     from textblob.en import parser

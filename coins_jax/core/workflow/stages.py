@@ -109,7 +109,7 @@ def _from_version_2(config: Mapping[str, Any]) -> dict[str, Any]:
     """COINS had only the paper's recipe, which does not read `choice`."""
     settings = config["settings"]
     if config["system"] == "coins":
-        choice = {"candidates": 2, "ending_weight": 0.0, "novelty_weight": 0.0}
+        choice = {"candidates": 2, "word_penalty": 0.0, "ending_weight": 0.0, "novelty_weight": 0.0}
         data = settings["data"] | {"max_glucose": 0, "sample_size": 0}
         settings = settings | {"recipe": "paper", "choice": choice, "data": data}
     return {**config, "format_version": 3, "settings": settings}
