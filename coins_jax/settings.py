@@ -140,7 +140,7 @@ class Settings(Machine):
             raise UserError(
                 "recipe=foretell needs specific rules; set rules=specific or recipe=paper"
             )
-        usual = "paper" if self.rules == "general" else stored.get("recipe", "foretell")
+        usual: Recipe = "paper" if self.rules == "general" else stored.get("recipe", "foretell")
         settled = dataclasses.replace(self, recipe=usual if self.recipe == "auto" else self.recipe)
         inherited = stored.get("rules") if stored.get("recipe") == settled.recipe else None
         rules = inherited if inherited and self.rules == "auto" else settled.form
