@@ -11,8 +11,8 @@ from typing import Annotated, Any
 
 import gradio as gr
 
-import coins_jax
 from coins_jax.api import Model
+from coins_jax.cli.commands import open_model
 from coins_jax.cli.display import OWN_STORY
 from coins_jax.core import configs
 from coins_jax.core.errors import UserError
@@ -169,7 +169,7 @@ def serve(model: str, erec: str | None, port: Any) -> None:
     ]
 
     def load() -> Model:
-        loaded = coins_jax.load(folder)
+        loaded = open_model(folder, None, 0)
         # This compiles what the first story will need.
         complete(loaded, example)
         return loaded

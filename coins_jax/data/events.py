@@ -16,6 +16,11 @@ def plain(side: str) -> str:
     return " ".join(re.sub(r"\((e?s)\)", r"\1", side).split()).rstrip(".")
 
 
+def bare(sentence: str) -> str:
+    """The sentence as one side of a rule."""
+    return plain(sentence.replace(">", " ")).rstrip("!") or sentence.replace(">", "?")
+
+
 def known_and_open(rule: str, relation: int) -> tuple[str, str]:
     """Of an Effect (0) or Cause (1) rule. One without a connective is all open side."""
     *before, after = map(plain, CONNECTIVE.split(rule, maxsplit=1))
@@ -26,7 +31,7 @@ def known_and_open(rule: str, relation: int) -> tuple[str, str]:
 
 def to_rule(sentence: str, event: str, relation: int) -> str:
     """In GLUCOSE's spelling: the event as an effect (0) or a cause (1) of the sentence."""
-    known = plain(sentence.replace(">", " ")).rstrip("!") or sentence.replace(">", "?")
+    known = bare(sentence)
     return f"{event} {CAUSES} {known}" if relation else f"{known} {CAUSES} {event}"
 
 
@@ -44,7 +49,7 @@ def told(event: str, sentence: str) -> float:
 def retold(event: str, sentence: str) -> str:
     """The event in the sentence's tense, or the sentence itself if that words it otherwise."""
     if told(event, sentence) < 1:
-        return plain(sentence).rstrip("!")
+        return bare(sentence)
     # Of several forms of a word, the first is the likeliest to be the main verb's.
     forms = {base_form(word[0]): word[0].lower() for word in reversed(find_words(sentence))}
     has = {word[0] for word in find_words(sentence)}

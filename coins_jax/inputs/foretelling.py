@@ -75,7 +75,7 @@ class Foretelling(Sequencer):
     def joint_examples(
         self, story: Story, rules: Sequence[StepRules], shown: SentenceInput = "full"
     ) -> Item:
-        """Both models learn from the rules that foretell their sentence, and from no others.
+        """Both models learn only events that foretell their sentence.
 
         The rule model writes in the story's tense, where a pretrained model knows what comes next.
         The sentence model also learns to write without rules, and to read a plain story.
@@ -138,8 +138,9 @@ def _foretelling(story: Story, rules: Sequence[str] | None, relation: int, slot:
 
 
 def _told_events(story: Story, rules: Sequence[str] | None, relation: int, slot: int) -> list[str]:
-    """The event of that rule as it is given and in the sentence's tense, or nothing."""
-    found = [
-        events.known_and_open(r, relation)[1] for r in _foretelling(story, rules, relation, slot)
-    ]
-    return found + [events.retold(event, story.sentences[slot]) for event in found]
+    """The event of that rule, or else the sentence: as it is, and in the sentence's tense."""
+    if rules is None:
+        return []
+    sentence, found = story.sentences[slot], _foretelling(story, rules, relation, slot)
+    event = events.known_and_open(found[0], relation)[1] if found else events.bare(sentence)
+    return [event, events.retold(event, sentence)]

@@ -80,7 +80,7 @@ class SilverRules:
         )
         if used < len(sets):
             logger.info(
-                "%d of %d rule sets are empty or foretell no sentence, and teach nothing",
+                "%d of %d rule sets are empty or foretell no sentence, and are not used",
                 len(sets) - used,
                 len(sets),
             )

@@ -17,9 +17,9 @@ from coins_jax.decoding.beam import (
     Repeats,
     Sampling,
     Strategy,
-    _top_k,
     beam_search,
 )
+from coins_jax.decoding.sampling import top_k
 from coins_jax.layouts import PAD, unpad
 
 VOCAB, END, ROWS = 4, 0, 5
@@ -147,7 +147,7 @@ def test_inactive_rows_get_nothing_and_change_nothing():
 def test_ranking_by_blocks_is_top_k_ties_included(seed, distinct):
     values = np.random.default_rng(seed).integers(distinct, size=(3, 20 * 128)).astype(np.float32)
     np.testing.assert_array_equal(
-        jax.jit(_top_k, static_argnums=1)(values, 10), jax.lax.top_k(values, 10)
+        jax.jit(top_k, static_argnums=1)(values, 10), jax.lax.top_k(values, 10)
     )
 
 

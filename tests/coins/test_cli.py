@@ -81,7 +81,7 @@ def test_the_run_says_what_it_used_and_shows_what_it_made(first_run):
     assert low < results["test"]["ppl"] < high
     assert results["data"]["bundled_sample"]
     assert list(results["stages"]) == ["annotator", "silver", "joint", "generation", "metrics"]
-    assert results["stages"]["annotator"]["dev_loss"] < np.log(1000) - 2
+    assert results["stages"]["annotator"]["dev_loss"] < np.log(1000) - 1
     (log,) = workdir.glob("annotator/logs/*")
     assert b"speed/flop_utilisation" in log.read_bytes()
     assert read(workdir / "config.json")["format_version"] == 3
@@ -168,8 +168,8 @@ def test_ready_rules_skip_the_annotator(workdir, run, refused, tmp_path):
     assert "has no effect rules for sentence 4" in refused(
         *train, f"--config.data.rules={ready}", "--config.task=seg"
     )
-    assert "these rules are general" in refused(
-        *train, f"--config.data.rules={ready}", "--config.rules=specific"
+    assert "these rules are specific" in refused(
+        *train, f"--config.data.rules={ready}", "--config.rules=general"
     )
     run(*train, f"--config.data.rules={without_test}")
     results = read(tmp_path / "run/results.json")

@@ -47,11 +47,12 @@ def test_the_models_learn_these_texts():
     item = sequencer.joint_examples(BAKING, rules)
     first = "Ending: They ate.\nStory: Ann baked a cake. It rose. ... ..."
     second = "Ending: They ate.\nStory: Ann baked a cake. It rose. She iced it well. ..."
-    # The second Effect rule does not foretell its sentence.
+    # The second Effect rule does not foretell its sentence, which stands in for it.
     assert spelled(item["rule"]) == [
         ("Ending: They ate.\nStory", ": Ann baked a cake. It rose."),
         (f"{first}\nNext:", " Ann iced it"),
         (f"{first} They ate.\nBecause", " Bo came"),
+        (f"{second}\nNext:", " Bo came by"),
         (f"{second} They ate.\nBecause", " Bo came"),
     ]
     (prompt, _), *others = spelled(item["sentence"])
@@ -72,7 +73,7 @@ def test_the_models_learn_these_texts():
         spelled(sequencer.joint_examples(s, rules)["sentence"])[2][0].split("...")[1]
         for s in stories
     }
-    assert last == {"\nNext: Bo comes\nText:", "\nNext: Bo came\nText:"}
+    assert last == {f"\nNext: Bo came by and Bo {verb}\nText:" for verb in ("comes", "came")}
 
 
 @pytest.mark.parametrize(

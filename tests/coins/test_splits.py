@@ -7,7 +7,7 @@ from coins_jax.core.errors import UserError
 from coins_jax.data.splits import History, build_corpus, fingerprint
 from coins_jax.settings import Settings
 
-DEFAULTS = config_files.read_config("coins")
+DEFAULTS = config_files.read_config("coins", {"rules": "general"})
 
 
 def sentences(n):

@@ -142,9 +142,16 @@ def test_erec_adapts_bert_and_trains_the_rest_in_full(method, command, tmp_path)
     np.testing.assert_allclose(got, want["scores"], atol=1e-5)
 
 
-def test_a_config_of_format_1_reads_as_todays(copy_of):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_config_of_an_earlier_format_reads_as_the_papers_recipe(copy_of, version):
     workdir = copy_of("coins")
-    want, old = read(workdir / "config.json"), read(workdir / "config.json") | {"format_version": 1}
-    del old["settings"]["adapters"], old["architecture"]["family"]
-    (workdir / "config.json").write_text(json.dumps(old))
-    assert read_run_config(Path(workdir)) == want
+    want, old = (read(workdir / "config.json") for _ in range(2))
+    settings, data = old["settings"], old["settings"]["data"]
+    del settings["recipe"], settings["choice"], data["max_glucose"], data["sample_size"]
+    if version == 1:
+        del settings["adapters"], old["architecture"]["family"]
+    (workdir / "config.json").write_text(json.dumps(old | {"format_version": version}))
+    found = read_run_config(Path(workdir))
+    assert found["settings"].pop("choice").keys() == want["settings"].pop("choice").keys()
+    want["settings"]["recipe"] = "paper"
+    assert found == want

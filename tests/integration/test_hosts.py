@@ -51,7 +51,7 @@ def test_coins_in_a_bucket_stops_on_one_hosts_sigterm_and_continues(tiny_run, tm
             server.objects[f"{name}.csv"] = (ROOT / f"coins_jax/sample/{name}.csv").read_bytes(), 1
             flags.append(f"--config.data.{name.replace('rules', 'glucose')}=gs://bucket/{name}.csv")
         with two_hosts(*flags) as (leader, other):
-            leader.until(lambda: "run/annotator/best/15/checksums.json" in server.objects)
+            leader.until(lambda: "run/annotator/best/8/checksums.json" in server.objects)
             other.terminate()
             other.ends_with(143)
             step = re.search(r"saved at step (\d+)", leader.ends_with(143))[1]

@@ -35,7 +35,7 @@ def test_five_thousand_stories_stay_text_and_can_be_searched(browser, tiny_run, 
     browser.get(page.as_uri())
     assert texts(browser, "#count") == ["5000 of 5000"] and len(texts(browser, "h3")) == 30
     bleu = read(workdir / "results.json")["test"]["bleu1"]
-    assert texts(browser, "tr:nth-child(2) td")[:4:3] == ["BLEU-1", "22.82"]
+    assert texts(browser, "tr:nth-child(2) td")[:4:3] == ["BLEU-1", "22.53"]
     assert texts(browser, "tr:nth-child(2) td")[1] == f"{bleu:.2f}"
     assert [len(texts(browser, f"g.{split}")) for split in ("train", "dev")] == [3, 3]
     browser.find_element("id", "more").click()
