@@ -1,6 +1,7 @@
 """How good a COINS model's stories are, with its rules, without them and with another story's.
 
-What is written is kept in --output, so a second run only adds what is missing.
+What is written is kept in --output, so a second run on the same --model and --input, with as
+many stories or fewer, only adds what is missing.
 """
 
 import itertools
@@ -16,7 +17,6 @@ import coins_jax
 from coins_jax.core.cli import parsing
 from coins_jax.core.io import files
 from coins_jax.core.reporting.statistics import Counts, bootstrap, paired_bootstrap
-from coins_jax.core.training.batching import draw
 from coins_jax.data import events
 from coins_jax.data.records import RELATIONS, Story
 from coins_jax.data.stories import read_stories, story_to_json, with_task_gap
@@ -88,7 +88,9 @@ def _rules(condition: str, story: Story, own: Any, other: Any, turn: str) -> lis
 
 
 def write(model: Any, stories: Sequence[Story], condition: str, folder: Path) -> list[Completed]:
-    if not (path := folder / f"{condition}.jsonl").exists():
+    path = folder / f"{condition}.jsonl"
+    if not path.exists() or len(files.read_json_lines(path)) < len(stories):
+        path.with_suffix(".json").unlink(missing_ok=True)
         items = [story_to_json(story) for story in stories]
         if condition not in ("rules", "gold"):
             own = files.read_json_lines(folder / "rules.jsonl")
@@ -133,7 +135,8 @@ def main() -> dict[str, Any]:
     coins_jax.tune_process()
     model, models, own_judge = coins_jax.load(args.model), Models(STRICT), Models()
     pool = [with_task_gap(story, model.settings.task) for story in read_stories(args.input)]
-    stories = draw(pool, [story.fingerprint for story in pool], args.stories, 0)
+    # Fewer stories are then the first of more.
+    stories = sorted(pool, key=lambda story: story.fingerprint)[: args.stories]
     args.output.mkdir(parents=True, exist_ok=True)
 
     results, usual = dict[str, Any](stories=len(stories)), None
@@ -142,11 +145,12 @@ def main() -> dict[str, Any]:
         if condition == "steered":
             results[condition] = _obeyed(completed, own_judge)
             continue
-        if not (path := args.output / f"{condition}.json").exists():
+        path = args.output / f"{condition}.json"
+        if not path.exists() or len(files.read_json(path)["rows"]) < len(stories):
             files.write_json(
                 path, {"rows": strict([each.story for each in completed], models).tolist()}
             )
-        rows = np.array(files.read_json(path)["rows"])
+        rows = np.array(files.read_json(path)["rows"][: len(stories)])
         results[condition] = _summary(rows, usual)
         usual = rows if usual is None else usual
         if condition in args.judge:
