@@ -1,6 +1,7 @@
 """Two processes on loopback, with two devices each, against one process."""
 
 import contextlib
+import json
 import re
 import socket
 
@@ -26,14 +27,17 @@ def two_hosts(*arguments):
         ]
 
 
-def assert_close(workdir, reference):
+def assert_close(workdir, reference, predictions=None):
     def close(got, want):
         # Adam magnifies rounding in gradients that are zero in theory, such as the keys' bias's.
         assert abs(got - want).max() < 1e-2
         assert np.median(abs(got - want)) < 1e-4
 
     jax.tree.map(close, arrays(workdir), arrays(reference))
-    got, want = (read(folder / "predictions.jsonl") for folder in (workdir, reference))
+    got, want = (
+        read(workdir / "predictions.jsonl"),
+        predictions or read(reference / "predictions.jsonl"),
+    )
     for mine, theirs in zip(got, want, strict=True):
         assert mine.pop("scores", []) == pytest.approx(theirs.pop("scores", []), abs=1e-5)
         assert mine == theirs
@@ -41,7 +45,7 @@ def assert_close(workdir, reference):
     assert got == pytest.approx(want, rel=1e-4)
 
 
-def test_coins_in_a_bucket_stops_on_one_hosts_sigterm_and_continues(tiny_run, tmp_path):
+def test_coins_in_a_bucket_stops_on_one_hosts_sigterm_and_continues(tiny_run, tmp_path, command):
     reference = tiny_run("coins").workdir
     flags = ["tests/bucket.py", *train_flags("coins", "gs://bucket/run")]
     # Batches of 6 leave the 8 test stories a remainder, which the second host takes.
@@ -65,7 +69,11 @@ def test_coins_in_a_bucket_stops_on_one_hosts_sigterm_and_continues(tiny_run, tm
     for name, (content, _) in server.objects.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_bytes(content)
-    assert_close(tmp_path / "run", reference)
+    # Rounding in training tips the tiny model's near ties, so these weights decode again here.
+    again = command(
+        "coins", "complete", f"--model={tmp_path}/run", f"--input={reference}/test.jsonl"
+    )
+    assert_close(tmp_path / "run", reference, [*map(json.loads, again.splitlines())])
     assert read(tmp_path / "run/silver/rules.jsonl") == read(reference / "silver/rules.jsonl")
 
 
