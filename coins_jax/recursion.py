@@ -118,16 +118,14 @@ class Stepper:
 
     def rule_search(self, prompts: Int[Array, "rows length"]) -> dict[str, Any]:
         search = {"limit": self.limits.rules, "beam": self.limits.for_rules, "rules": True}
-        return search | (
-            self.chooser.search(self.chooser.rule_lanes, prompts) if self.chooser else {}
-        )
+        return search | (self.chooser.search(prompts, rules=True) if self.chooser else {})
 
     def sentence_search(self, slots: Int[Array, "rows slots width"]) -> dict[str, Any]:
         limits = self.limits
         search = {"limit": limits.sentence, "beam": limits.beam, "rules": False}
         if not self.chooser:
             return search | {"penalty": limits.repeat_penalty}
-        return search | self.chooser.search(self.chooser.sentence_lanes, lax.collapse(slots, 1))
+        return search | self.chooser.search(lax.collapse(slots, 1), rules=False)
 
 
 def _rule_states(

@@ -31,6 +31,8 @@ class Fresh(NamedTuple):
 
     wording: Wording
     penalty: float
+    # An event starts with a word, or it could be punctuation alone.
+    is_event: bool
 
     def cost(
         self, prompts: Array, rows: Array, written: Array, tokens: Int[Array, "rows k"]
@@ -41,7 +43,9 @@ class Fresh(NamedTuple):
             ((words == self.wording.content(each)[:, None]) & (words != PAD)).any(2)
             for each in (before, written)
         )
-        return self.penalty * (in_story + 3.0 * in_line)
+        is_first = (written[:, :1] == PAD) & self.is_event
+        is_no_start = is_first & jnp.isin(tokens, jnp.array(self.wording.wordless))
+        return self.penalty * (in_story + 3.0 * in_line) + 1e4 * is_no_start
 
 
 def generate(

@@ -65,9 +65,10 @@ class Chooser:
         count, own = self.choice.candidates, 2 * self.limits.rules + self.wording.markup(0)
         return Lanes(count, (count - 1) * own)
 
-    def search(self, lanes: Lanes, known: Int[Array, "rows known"]) -> dict[str, Any]:
+    def search(self, known: Int[Array, "rows known"], *, rules: bool) -> dict[str, Any]:
         """The options of `generate` that give varied candidates, none of which repeats `known`."""
-        fresh = Fresh(self.wording, self.choice.word_penalty)
+        fresh = Fresh(self.wording, self.choice.word_penalty, is_event=rules)
+        lanes = self.rule_lanes if rules else self.sentence_lanes
         repeats = {"penalty": self.limits.repeat_penalty, "known": known, "fresh": fresh}
         return {"beam": 1, "lanes": lanes, "banned": self.wording.banned, **repeats}
 

@@ -68,6 +68,8 @@ class Wording(Layout):
     cues: Cues[Cue]
     # For each token, as int32: a number for the content word that it starts, or `PAD`.
     words: bytes = dataclasses.field(repr=False)
+    # The tokens with no letter or digit.
+    wordless: tuple[int, ...] = dataclasses.field(repr=False)
 
     @classmethod
     def of(cls, vocabulary: Vocabulary) -> Self:
@@ -79,7 +81,11 @@ class Wording(Layout):
             # Names, with their capital, may come up as often as they like.
             if re.fullmatch(" [a-z]+", text) and (word := content_word(text[1:])):
                 words[token] = numbers.setdefault(word, token)
-        return cls(vocabulary.marks, cues, words.tobytes(), banned=(*banned, vocabulary.marks.rule))
+        wordless = tuple(
+            token for token, text in enumerate(texts) if not any(map(str.isalnum, text))
+        )
+        marks = vocabulary.marks
+        return cls(marks, cues, words.tobytes(), wordless, banned=(*banned, marks.rule))
 
     def content(self, tokens: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
         """The same number for all forms of a content word, and `PAD` for any other token."""

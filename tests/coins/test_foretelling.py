@@ -148,6 +148,8 @@ def spread(model, before, prompt, count, limit, written=()):
     values[[*SEQUENCER.layout.banned, *WORDS.marks.added, *[END] * (not written)]] = -math.inf
     tokens = np.argsort(-values)[:BRANCHES]
     for token in tokens:
+        is_word = any(map(str.isalnum, WORDS.tokenizer.decode([token])))
+        values[token] -= 1e4 * (model is torch_models()[0] and not written and not is_word)
         for word in content([token]):
             values[token] -= CHOICE.word_penalty * (
                 (word in content(before)) + 3 * (word in content(written))
