@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from coins_jax.core.text.leaks import text_key
+from coins_jax.core.text.words import STOP_WORDS
 from coins_jax.data.events import CONNECTIVE
 from coins_jax.evaluation.completions import Completed, Rules
 from coins_jax.evaluation.judge_models import Models, Pair
@@ -14,6 +15,8 @@ from coins_jax.evaluation.verdicts import ENTAILED
 FOREIGN = {"effect": (">Motivates>", ">Enables>"), "cause": (">Causes>", ">Results in>")}
 _VARIABLE = re.compile(r"\b(Some(?:one|thing|where| People))_[A-Z]\b", re.I)
 _GLOSS = re.compile(r"\s+\([^()]*\)")
+_NAME = re.compile(r"[A-Z][a-z]+\b")
+_PRONOUN = re.compile(r"\b(s?he|him|his|her)\b", re.I)
 
 # For each figure: how many have the property, and of how many.
 Tally = dict[str, tuple[float, float]]
@@ -46,9 +49,17 @@ def _foretold(rules: Rules) -> Iterator[str]:
             yield in_plain_words(CONNECTIVE.sub(" ", rule))
 
 
+def _unnamed(side: str, sentence: str) -> str:
+    """`She wept` does not entail `Ann weeps`, so the name becomes `Someone`."""
+    name = _NAME.match(side)
+    if not name or name[0].lower() in STOP_WORDS or name[0] in sentence:
+        return side
+    return f"Someone{side[name.end() :]}" if _PRONOUN.search(sentence) else side
+
+
 def _pairs(completed: Completed, rules: Rules) -> list[Pair]:
     sentence = completed.story.sentences[rules.slot]
-    return [(sentence, side) for side in _foretold(rules) if sentence]
+    return [(sentence, _unnamed(side, sentence)) for side in _foretold(rules) if sentence]
 
 
 def tally(stories: Sequence[Completed], models: Models) -> list[Tally]:

@@ -128,6 +128,8 @@ def test_rules_are_judged_for_their_form_and_for_being_followed():
     [
         ("Someone_A bakes >Causes> Someone_A calls the police", 100),
         ("She calls the police", 100),
+        ("Ann calls the police", 100),
+        ("Ann falls asleep", 0),
         ("A >Causes> Someone_A falls asleep", 0),
     ],
 )
