@@ -6,7 +6,7 @@ setup(
     packages=[*find_packages(include=["coins_jax*", "erec_jax*"]), "coins_jax.configs"],
     package_dir={"coins_jax.configs": "configs"},
     package_data={
-        name: ["py.typed", "sample/*", "core/reporting/page.html"]
+        name: ["py.typed", "sample/*", "starter/**/*", "core/reporting/page.html"]
         for name in ("coins_jax", "erec_jax")
     },
 )

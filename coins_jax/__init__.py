@@ -23,7 +23,7 @@ __all__ = ["UserError", "compare", "get_config", "judge", "load", "train", "tune
 def load(
     path: str | os.PathLike[str], *, dtype: "Dtype | None" = None, batch_size: int = 0
 ) -> "Model":
-    """The trained model of a workdir or an Orbax export, which may be on the hub."""
+    """The trained model of a workdir or an export, which may be on the hub; or "starter"."""
     from coins_jax import methods
     from coins_jax.api import Model
     from coins_jax.core.io import files

@@ -144,6 +144,8 @@ class Settings(Machine):
         settled = dataclasses.replace(self, recipe=usual if self.recipe == "auto" else self.recipe)
         inherited = stored.get("rules") if stored.get("recipe") == settled.recipe else None
         rules = inherited if inherited and self.rules == "auto" else settled.form
+        if self.init_from and not self.adapters.rank and stored.get("adapters", {}).get("rank"):
+            settled = dataclasses.replace(settled, adapters=Adapters(**stored["adapters"]))
         return dataclasses.replace(settled, rules=rules)
 
     @property

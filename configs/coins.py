@@ -81,6 +81,14 @@ def _smollm2(config: ConfigDict) -> None:
     config.model, config.adapters.rank = "HuggingFaceTB/SmolLM2-360M", 16
 
 
+def _starter(config: ConfigDict) -> None:
+    _smollm2(config)
+    # The highest rank at which the three models fit in 10 MB. A lower one needs a higher rate.
+    config.adapters.update(rank=3, boost=20.0)
+    config.data.update(gaps="anywhere", sample_size=640)
+    config.annotator.update(epochs=1, batch_size=2)
+
+
 def _paper(config: ConfigDict) -> None:
     config.recipe, config.rules, config.data.sample = "paper", "general", False
     config.limits.update(rules=128, rule_beam=0, repeat_penalty=0.0)
@@ -108,4 +116,10 @@ def _tiny(config: ConfigDict) -> None:
     config.for_method.ie_ga.training.update(epochs=2, batch_size=8)
 
 
-PRESETS = {"smollm2": _smollm2, "paper": _paper, "tiny": _tiny, "large_batch": _large_batch}
+PRESETS = {
+    "smollm2": _smollm2,
+    "starter": _starter,
+    "paper": _paper,
+    "tiny": _tiny,
+    "large_batch": _large_batch,
+}

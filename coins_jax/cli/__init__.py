@@ -17,7 +17,9 @@ from coins_jax.evaluation.scoring import score_files
 
 
 def _commands() -> parsing.Commands:
-    commands = parsing.Commands("coins", "Story completion with inference rules.", formats=["peft"])
+    commands = parsing.Commands(
+        "coins", "Story completion with inference rules.", formats=["adapter", "peft"]
+    )
     complete = commands.add_using_model(
         "complete", "Write the missing sentences of stories: JSON lines, or text on a terminal."
     )
@@ -71,9 +73,7 @@ def _commands() -> parsing.Commands:
         )
 
     demo = commands.add("demo", "Serve a page, on this machine only, to try a model in.")
-    demo.add_argument(
-        "--model", default="runs/coins", help=f"{parsing.MODEL}; default: %(default)s"
-    )
+    demo.add_argument("--model", default="starter", help=f"{parsing.MODEL}; default: %(default)s")
     demo.add_argument("--erec", metavar="MODEL", help="an EREC model, for a tab of questions")
     demo.add_argument("--port", default=7860, help="default: %(default)s")
 

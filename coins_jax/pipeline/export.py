@@ -6,12 +6,14 @@ from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from etils.epath import Path
 from jaxtyping import PyTree
 
 from coins_jax.core.errors import UserError
 from coins_jax.core.io import files
 from coins_jax.core.nn.parameters import Params
+from coins_jax.core.nn.pretrained import is_on_hub
 from coins_jax.core.workflow import export, outputs
 from coins_jax.core.workflow.stages import BASE, TOKENIZER, read_run_config
 from coins_jax.decoding.completion import SLOTS, slot_width
@@ -34,17 +36,29 @@ def _models(method: Method) -> dict[str, dict[str, Params]]:
     return {ANNOTATOR: {ANNOTATOR: method.backbones.config.shapes}} | final
 
 
-def orbax(method: Method, folder: Path) -> None:
+def _loadable(method: Method, folder: Path, kind: str, dtype: str, base: Params) -> None:
     store, workdir, models = method.store, method.store.workdir, _models(method)
 
     def trained(stage: str) -> Params:
-        return {name: store.trained(stage, name, shapes) for name, shapes in models[stage].items()}
+        found = {name: store.trained(stage, name, shapes) for name, shapes in models[stage].items()}
+        return jax.tree.map(lambda array: np.asarray(array, dtype), found)
 
     use = "Give this folder to `coins-jax complete --model`, or to `train` as `init_from`."
-    export.describe(workdir, folder, "orbax", use)
+    export.describe(workdir, folder, kind, use)
     export.copy(workdir, folder, *[RESOURCES] * (workdir / RESOURCES).exists())
     by_stage = {stage: functools.partial(trained, stage) for stage in models}
-    export.write_orbax(workdir, folder, by_stage, store.base(method.shapes()))
+    export.write_orbax(workdir, folder, by_stage, base, compress=dtype == "float16")
+
+
+def orbax(method: Method, folder: Path) -> None:
+    _loadable(method, folder, "orbax", "float32", method.store.base(method.shapes()))
+
+
+def adapter(method: Method, folder: Path) -> None:
+    """Small enough to pass around: in 16 bits, and with the base only named."""
+    if not is_on_hub(read_run_config(workdir := method.store.workdir).get(BASE) or {}):
+        raise UserError(f"{workdir} has no adapters on a model of the hub; use --format=orbax")
+    _loadable(method, folder, "adapter", "float16", {})
 
 
 def _for_transformers(method: Method, folder: Path) -> Iterator[tuple[Path, Params]]:
@@ -125,7 +139,13 @@ def stablehlo(method: Method, folder: Path) -> None:
     )
 
 
-FORMATS = {"orbax": orbax, "huggingface": huggingface, "peft": peft, "stablehlo": stablehlo}
+FORMATS = {
+    "orbax": orbax,
+    "adapter": adapter,
+    "huggingface": huggingface,
+    "peft": peft,
+    "stablehlo": stablehlo,
+}
 
 
 def write(method: Method, kind: str, output: Path) -> None:

@@ -66,7 +66,7 @@ def test_an_orbax_export_outlives_its_base_and_a_workdir_notices_a_changed_one(
         later = coins_config("random")
         later.init_from = str(tmp_path / "out")
         assert next(iter(coins_jax.train(later, tmp_path / "later")["stages"])) == "base"
-        later.adapters.rank = 0
+        later.adapters.rank = 4
         with pytest.raises(coins_jax.UserError, match=r"has adapters\.rank=2; set the same"):
             coins_jax.train(later, tmp_path / "other")
     finally:

@@ -1,6 +1,7 @@
 """The manual against the product."""
 
 import importlib
+import json
 import re
 import shlex
 import shutil
@@ -75,7 +76,7 @@ def blocks(page, language):
 def test_the_python_examples_run(after_the_readme):
     code = "".join(blocks("docs/api.md", "python") + blocks("README.md", "python"))
     tiny = 'get_config("tiny"); config.dtype = "float32"'
-    exec(code.replace("get_config()", tiny), names := {})
+    exec(code.replace('"starter"', '"runs/coins"').replace("get_config()", tiny), names := {})
     assert len(names["answer"]["scores"]) == 3 and names["sampled"]["alternatives"]
 
 
@@ -87,6 +88,15 @@ def test_the_examples_on_own_data_run(after_the_readme, capsys):
         assert MAINS[system](flags) == 0, capsys.readouterr().err
     assert '"effect": ["Bo skips breakfast"]' in capsys.readouterr().out
     assert Path("runs/mine/report.html").exists() and Path("causes.html").exists()
+
+
+def test_the_notebook_runs(after_the_readme):
+    cells = json.loads((ROOT / "examples/own_stories.ipynb").read_text())["cells"]
+    code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    tiny = 'get_config("tiny"); config.dtype = "float32"'
+    exec(code.replace('"starter"', '"runs/coins"').replace("get_config()", tiny), names := {})
+    assert names["results"]["data"]["splits"]["train"]["size"] == 4
+    assert "test/bleu1" in names["history"][-1]
 
 
 def test_links_lead_somewhere():

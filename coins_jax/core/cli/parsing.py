@@ -24,7 +24,7 @@ from coins_jax.core.workflow.outputs import destination
 logger = logging.getLogger(__name__)
 
 SOURCE = "a file, a folder, tfds:NAME, or - for standard input"
-MODEL = "a workdir, an orbax export, or the name of one on the hub"
+MODEL = "a workdir, an orbax export, its name on the hub, or for COINS starter"
 
 
 class _Once(argparse.Action):

@@ -20,10 +20,10 @@ from coins_jax.core.workflow import stages
 logger = logging.getLogger(__name__)
 
 
-def _handler() -> ocp.PyTreeCheckpointHandler:
-    # Weights barely compress. Without limits, the whole state would be copied on its way.
+def _handler(compress: bool = False) -> ocp.PyTreeCheckpointHandler:
+    # Without limits, the whole state would be copied on its way.
     return ocp.PyTreeCheckpointHandler(
-        use_compression=False, save_concurrent_gb=1, restore_concurrent_gb=1
+        use_compression=compress, save_concurrent_gb=1, restore_concurrent_gb=1
     )
 
 
@@ -32,6 +32,8 @@ class Checkpoint:
     """Arrays in `folder/tree`, and, written last, their files' checksums: Orbax checks none."""
 
     folder: Path
+    # It takes time, and saves about a tenth of 16-bit weights.
+    compress: bool = False
 
     @property
     def tree(self) -> Path:
@@ -47,7 +49,7 @@ class Checkpoint:
         """All hosts write their shards."""
         hosts.on_leader(self._clear)
         try:
-            with ocp.Checkpointer(_handler()) as checkpointer:
+            with ocp.Checkpointer(_handler(self.compress)) as checkpointer:
                 # Files of bounded size can be checked side by side.
                 args = ocp.args.PyTreeSave(tree, ocdbt_target_data_file_size=2**27)
                 checkpointer.save(self.tree, args=args)
@@ -95,7 +97,12 @@ class Checkpoint:
 
     def restore(self, shapes: PyTree, shardings: PyTree) -> PyTree:
         """The part of the saved tree that `shapes` names. It waits for no other host."""
-        layouts = jax.tree.map(lambda sharding: ocp.ArrayRestoreArgs(sharding=sharding), shardings)
+        # An export may hold a narrower type.
+        layouts = jax.tree.map(
+            lambda shape, sharding: ocp.ArrayRestoreArgs(sharding=sharding, dtype=shape.dtype),
+            shapes,
+            shardings,
+        )
         args = ocp.args.PyTreeRestore(shapes, restore_args=layouts, partial_restore=True)
         return _handler().restore(self.tree, args=args)
 

@@ -43,6 +43,8 @@ def write_orbax(
     folder: Path,
     trained: Mapping[str, Callable[[], PyTree]],
     base: PyTree,
+    *,
+    compress: bool = False,
     **history: Any,
 ) -> None:
     """A workdir's layout with the `trained` parameters of each stage, and none of its data.
@@ -55,7 +57,7 @@ def write_orbax(
         files.write_json(folder / BASE / RECORD, {"summary": {}})
     for stage, params in trained.items():
         # As NumPy arrays, which record no mesh.
-        Checkpoint(folder / stage).save(jax.device_get(params()))
+        Checkpoint(folder / stage, compress).save(jax.device_get(params()))
         copy(source, folder, Path(stage, RECORD))
     copy(source, folder, TOKENIZER, *[RESULTS] * (source / RESULTS).exists())
     files.write_lines(folder / HISTORY, [files.read_json(source / HISTORY) | history])
@@ -165,7 +167,9 @@ def _card(
     yield f"An English model trained with coins-jax. {use}\n"
     yield "The licences of its starting model and of its data apply to it.\n\n## Data and scores\n"
     if settings["data"]["sample"]:
-        yield "Its data is the bundled, model-written sample, so its scores mean nothing.\n"
+        only = "" if earlier else " and nothing else"
+        yield f"It was trained on the bundled, model-written data{only}. Its scores are on more of"
+        yield "that, so they say nothing about real data.\n"
     if results:
         yield "| Split | Size | Hash |\n|---|---|---|"
         for name, split in results["data"]["splits"].items():

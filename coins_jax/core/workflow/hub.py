@@ -1,4 +1,4 @@
-"""Finds the trained model that a user names: a folder, or an Orbax export on the hub."""
+"""Finds the trained model that a user names: a folder, the starter, or an export on the hub."""
 
 import os
 import re
@@ -10,10 +10,13 @@ from coins_jax.core.io import files
 from coins_jax.core.workflow import stages
 
 _NAME = re.compile(r"(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>.+))?", re.ASCII)
+STARTER = Path(__file__).parents[2] / "starter"
 
 
 def locate(model: PathLike) -> Path:
     """A folder wins. So does its parent, so that a mistyped path is not sent to the hub."""
+    if os.fspath(model) == STARTER.name and not os.path.lexists(model):
+        return STARTER
     named = _NAME.fullmatch(os.fspath(model))
     if not named or os.path.lexists(named["owner"]):
         return files.named(model)
