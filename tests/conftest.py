@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -46,6 +47,17 @@ def compile_cache(shared_folder):
         "JAX_COMPILATION_CACHE_DIR", str(shared_folder / "compile_cache")
     )
     jax.config.update("jax_compilation_cache_dir", folder)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_for_programs():
+    """Each compiled kernel takes memory maps, and XLA aborts once Linux's 65,530 are used up."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
+        import jax
+
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture
