@@ -79,6 +79,7 @@ def get_config(preset: str = "") -> ConfigDict:
 
 def _smollm2(config: ConfigDict) -> None:
     config.model, config.adapters.rank = "HuggingFaceTB/SmolLM2-360M", 16
+    config.annotator.epochs = 1
 
 
 def _starter(config: ConfigDict) -> None:
@@ -86,7 +87,7 @@ def _starter(config: ConfigDict) -> None:
     # The highest rank at which the three models fit in 10 MB. A lower one needs a higher rate.
     config.adapters.update(rank=3, boost=20.0)
     config.data.update(gaps="anywhere", sample_size=640)
-    config.annotator.update(epochs=1, batch_size=2)
+    config.annotator.batch_size = 2
 
 
 def _paper(config: ConfigDict) -> None:
