@@ -57,8 +57,8 @@ def boosted_adam(training: StoryTraining, config: BackboneConfig, boosts: Boosts
     boost = optax.stateless(
         lambda updates, _: config.boost_added_tokens(updates, boosts.added_tokens)
     )
-    return lambda steps, _: adapters.boosted(
-        optax.chain(optimizers.adam(training, steps), boost), boosts.adapters
+    return lambda steps, _: optimizers.boosted(
+        optax.chain(optimizers.adam(training, steps), boost), adapters.boosts(boosts.adapters)
     )
 
 

@@ -21,6 +21,7 @@ def get_config(preset: str = "") -> ConfigDict:
     config.dtype = "auto"
     config.tagger = "textblob"  # Or spacy.
     config.alignment = "first"  # Or all: the word pieces of a verb that carry its event.
+    config.links = True  # The K-Encoder reads the cosines between the two texts' events.
     config.dropout = 0.1
     config.adapters = dataclasses.asdict(Adapters())
     config.pooling = "auto"  # Or cls, blank: where a pair is scored.
@@ -95,7 +96,7 @@ def _paper(config: ConfigDict) -> None:
     config.data.update(sample=False, split="7:3", max_pairs=30_000)
     config.pretraining.update(optimizer="bertadam", learning_rate=5e-5, probe_every=10)
     config.pooling, config.keep_head, config.copa.average = "cls", False, 0.0
-    config.copa.length, config.sct.length = 40, 128
+    config.copa.length, config.sct.length, config.links = 40, 128, False
 
 
 def _large_batch(config: ConfigDict) -> None:

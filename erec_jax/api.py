@@ -27,7 +27,7 @@ class Model:
     def predict(
         self, question: Item | Iterable[Item], *, explain: bool = False
     ) -> Prediction | list[Prediction]:
-        """Answers one question, or each of many. With `explain`, each event gets its `effects`."""
+        """Answers one question, or each of many. With `explain`, words and events get `effects`."""
         predictor = self.predictor
         given = [from_item(*each, predictor.setup.task) for each in tables.from_program(question)]
         found = [each for part in evaluation.in_windows(predictor, given, explain) for each in part]

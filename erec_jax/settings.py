@@ -98,6 +98,7 @@ class Settings(Machine):
     dtype: Dtype
     tagger: TaggerName
     alignment: Alignment
+    links: bool
     dropout: Share
     adapters: Adapters
     data: Data

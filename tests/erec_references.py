@@ -1,6 +1,7 @@
 """Independent versions of EREC's parts: PyTorch's BERT, and the K-Encoder in NumPy."""
 
 import dataclasses
+import itertools
 
 import jax
 import numpy as np
@@ -15,7 +16,7 @@ from erec_jax.models.heads import Architecture
 
 VOCAB, EVENT_WIDTH = 60, 8
 PLAIN = BertConfig(VOCAB, layers=3, width=16, heads=2, inner_width=24, window=64, dropout=0)
-WITH_EVENTS = dataclasses.replace(PLAIN, event_width=EVENT_WIDTH)
+WITH_EVENTS = dataclasses.replace(PLAIN, event_width=EVENT_WIDTH, links=True)
 NO_TABLE = np.zeros((1, 0), np.float32)
 TABLE = np.pad(np.random.default_rng(0).normal(size=(7, EVENT_WIDTH)), [(1, 0), (0, 0)]).astype("f")
 
@@ -59,7 +60,8 @@ def random_sequence(rng, length, event_share=0.3):
     tokens = rng.integers(5, VOCAB, length)
     events = np.where(rng.random(length) < event_share, rng.integers(7, size=length), -1)
     events[0] = -1
-    return Joined(tokens, (np.arange(length) > length // 2).astype(int), events)
+    second_at = length // 2 + 1
+    return Joined(tokens, (np.arange(length) >= second_at).astype(int), events, 0, second_at)
 
 
 def as_torch(sequence):
@@ -98,6 +100,9 @@ def numpy_encoder(params, sequence, config=WITH_EVENTS):
     x = norm(p["norm"], x + p["position_table"][: len(x)])
     m = sequence.events >= 0
     e = np.where(m[:, None], TABLE[sequence.events + 1], 0)
+    sides = (e[m & (sequence.segments == side)] for side in (0, 1))
+    cosines = [cause @ effect for cause, effect in itertools.product(*sides)]
+    links = np.array([np.mean(cosines), max(cosines), 1] if cosines else [0, 0, 0])
     m[0] = True
     for number, layer in p["layers"].items():
         a = attend(layer["attention"], x, config.heads, True)
@@ -108,7 +113,7 @@ def numpy_encoder(params, sequence, config=WITH_EVENTS):
             if number > config.text_layers:
                 e = attend(fusion["attention"], e, 4, m)
             e = m[:, None] * e
-            h = gelu(dense(layer["mlp_in"], a) + dense(fusion, e))
+            h = gelu(dense(layer["mlp_in"], a) + dense(fusion, e) + links @ fusion["link_weights"])
             if number < config.layers - 1:
                 e = norm(fusion["norm"], e + dense(fusion["out"], h))
         x = norm(layer["norm"], a + dense(layer["mlp_out"], h))

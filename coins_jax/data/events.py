@@ -2,18 +2,13 @@
 
 import re
 
+from coins_jax.core.text.rules import CONNECTIVE, plain
 from coins_jax.core.text.words import base_form, content_word, find_words
 
-CONNECTIVE = re.compile(r">(?:Causes/Enables|Motivates|Enables|Causes|Results in)>")
 # The one connective that GLUCOSE has in both directions.
 CAUSES = ">Causes/Enables>"
 # The share of an event's words that a sentence must have.
 TOLD = 1 / 3
-
-
-def plain(side: str) -> str:
-    """`Ann feel(s) glad.` becomes `Ann feels glad`."""
-    return " ".join(re.sub(r"\((e?s)\)", r"\1", side).split()).rstrip(".")
 
 
 def bare(sentence: str) -> str:

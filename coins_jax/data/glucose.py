@@ -11,9 +11,9 @@ from coins_jax.core.io import reading, tables
 from coins_jax.core.io.prose import sentences_of
 from coins_jax.core.io.reading import Line, Path
 from coins_jax.core.io.tables import Row
+from coins_jax.core.text.rules import CONNECTIVE, NO_RULE
 from coins_jax.core.text.sentences import Break, clean, split_into, split_sentences
 from coins_jax.data import silver
-from coins_jax.data.events import CONNECTIVE
 from coins_jax.data.records import Annotation, RuleForm, Story
 
 _CAUSE_DIMENSIONS = range(1, 6)
@@ -23,7 +23,6 @@ _SEPARATOR = "****"
 _COLUMNS = (
     "story, sentence, effect and cause, or GLUCOSE's story, selected_sentence and 1_generalNL…"
 )
-_NO_RULE = ("", "escaped", "answered")
 
 # A story, the slot of its selected sentence, and what tells one annotator of it from another.
 _Key = tuple[Story, int, str]
@@ -129,7 +128,7 @@ def _read_rules(file: Path, form: RuleForm) -> Iterator[tuple[Line, _Key, int, s
         workers = row.text("workerids").count(_SEPARATOR) + 1
         for dimension, column in columns.items():
             for position, rule in enumerate(_references(row.text(column), workers)):
-                if rule.lower() not in _NO_RULE:
+                if rule.lower() not in NO_RULE:
                     yield row.line, (story, slot, f"{annotator}/{position}"), dimension, rule
 
 

@@ -1,10 +1,9 @@
 """Commonsense knowledge as sentences: ATOMIC's inferences, and Open Mind Common Sense."""
 
 import logging
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
-from coins_jax.core.errors import UserError
-from coins_jax.core.io import prose, reading, tables
+from coins_jax.core.io import atomic, prose, reading, tables
 from coins_jax.core.io.tables import Row
 from coins_jax.core.text.sentences import clean, ends_sentence
 
@@ -31,25 +30,11 @@ def _closed(text: str) -> str:
 def read_atomic(path: str) -> Iterator[str]:
     """Each event, followed by a sentence with one inference about it."""
     for file in reading.data_files(path):
-        for row in tables.read_named(file, _is_atomic, "event, xIntent, ..."):
-            if not (event := row.text("event")):
-                raise UserError(f"{row.where}: the event is empty; fill it in, or remove the row")
-            for column, start in _INFERENCES.items():
-                for tail in _tails(row, column):
-                    if tail.lower() not in ("", "none"):
-                        rest = tail.removeprefix("to ") if start.endswith(" to") else tail
-                        yield f"{_closed(event)} {start} {_closed(rest)}"
-
-
-def _tails(row: Row, column: str) -> list[str]:
-    """A cell is a list, or one tail."""
-    if (tails := row.items(column)) is None and row.text(column).startswith("["):
-        raise UserError(f'{row.where}: bad list {row.text(column)!r:.40}; write it as ["a", "b"]')
-    return [row.text(column)] if tails is None else tails
-
-
-def _is_atomic(names: Collection[str]) -> bool:
-    return "event" in names and not _INFERENCES.keys().isdisjoint(names)
+        for row in tables.read_named(file, atomic.is_header, "event, xIntent, ..."):
+            for event, column, tail in atomic.inferences(row):
+                start = _INFERENCES[column]
+                rest = tail.removeprefix("to ") if start.endswith(" to") else tail
+                yield f"{_closed(event)} {start} {_closed(rest)}"
 
 
 def read_omcs(path: str) -> Iterator[str]:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from coins_jax.core.text.leaks import text_key
+from coins_jax.core.text.rules import CONNECTIVE
 from coins_jax.core.text.words import STOP_WORDS
-from coins_jax.data.events import CONNECTIVE
 from coins_jax.evaluation.completions import Completed, Rules
 from coins_jax.evaluation.judge_models import Models, Pair
 from coins_jax.evaluation.verdicts import ENTAILED

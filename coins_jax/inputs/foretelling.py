@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from coins_jax.core.text.leaks import text_key
+from coins_jax.core.text.rules import plain
 from coins_jax.data import events
 from coins_jax.data.records import Annotation, Story
 from coins_jax.inputs.sequences import Item, Question, Sequencer, StepRules, View
@@ -47,7 +48,7 @@ class Foretelling(Sequencer):
         return self.vocabulary.encode(" and ".join(filter(None, sides)))
 
     def spell(self, tokens: Tokens, sentence: str, relation: int) -> list[str]:
-        event = events.plain(self.vocabulary.decode(tokens))
+        event = plain(self.vocabulary.decode(tokens))
         is_new = text_key(event) not in ("", text_key(sentence))
         return [events.to_rule(sentence, event, relation)] * is_new
 

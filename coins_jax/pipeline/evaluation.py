@@ -6,7 +6,7 @@ from typing import Any
 from etils.epath import Path
 
 from coins_jax.core.reporting.statistics import Section
-from coins_jax.data.events import CONNECTIVE
+from coins_jax.core.text.rules import CONNECTIVE
 from coins_jax.data.records import Story, Task
 from coins_jax.evaluation.sections import references, scores, text_section
 from coins_jax.methods.base import Completion, Method, Outputs

@@ -51,7 +51,9 @@ def _commands() -> parsing.Commands:
         "predict", "Answer questions: JSON lines, or text on a terminal."
     )
     predict.add_argument("--input", required=True, help=parsing.SOURCE)
-    predict.add_argument("--explain", action="store_true", help="add each event's effect on scores")
+    predict.add_argument(
+        "--explain", action="store_true", help="add each word's and event's effect"
+    )
     for writes in (events, graph, predict):
         writes.add_argument("--output", type=parsing.path, help="default: standard output")
     evaluate = commands.add_using_model("evaluate", "Score a trained model, as JSON.")

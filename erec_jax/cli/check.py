@@ -7,7 +7,6 @@ import os
 import re
 from collections.abc import Callable
 
-from coins_jax.core.errors import UserError
 from coins_jax.core.io import inspection, tables
 from coins_jax.core.io.datasets import for_split
 from coins_jax.core.io.inspection import Summary, spread, words
@@ -20,7 +19,7 @@ from erec_jax.data.questions import (
     question_to_json,
     read_questions,
 )
-from erec_jax.data.records import Task, keys_of, without
+from erec_jax.data.records import Question, Task, keys_of, without
 
 KINDS = "questions", "pairs", "graph", "vectors"
 # Pairs whose lengths are measured. The rest are only counted.
@@ -93,8 +92,9 @@ def _pairs(test: set[str] | None, task: Task, path: str) -> Summary:
     }
 
 
-def _graph(path: str) -> Summary:
-    from erec_jax.graph.edge_files import read_edges
+def _graph(test: Callable[[], list[Question]] | None, path: str) -> Summary:
+    from erec_jax.graph import worth
+    from erec_jax.graph.edge_files import read_edges, read_graph
 
     names, ends, weights = read_edges(path)
     cause, effect = (names[node] for node in ends[:, 0])
@@ -104,31 +104,35 @@ def _graph(path: str) -> Summary:
         "edges": len(weights),
         "total_count": weights.sum(),
         "first": first,
-    }
+    } | ({"test": worth.of_graph(read_graph(path), test())} if test else {})
 
 
-def _vectors(path: str) -> Summary:
+def _vectors(test: Callable[[], list[Question]] | None, path: str) -> Summary:
+    from erec_jax.graph import worth
     from erec_jax.graph.vectors import read_vectors
 
     found = read_vectors(path)
-    return {"vectors": len(found.names), "width": found.vectors.shape[1], "first": found.names[0]}
+    return {
+        "vectors": len(found.names),
+        "width": found.vectors.shape[1],
+        "first": found.names[0],
+    } | ({"test": worth.of_vectors(found, test())} if test else {})
 
 
 def check(source: str, kind: str | None, test: str | None, task: Task | None) -> Summary:
-    keys = None
-    if test:
-        path = for_split(test, "test")
-        task = task or (_task(path) if os.path.isfile(path) else None)
-        keys = keys_of(read_questions(path, task or "copa", answers=False))
+    path = for_split(test, "test") if test else ""
+    task = task or (_task(path) if os.path.isfile(path) else None)
+
+    def questions(answers: bool = True) -> list[Question]:
+        return list(read_questions(path, task or "copa", answers=answers))
+
+    def keys() -> set[str] | None:
+        return keys_of(questions(answers=False)) if test else None
+
     kinds: dict[str, Callable[[str], Summary]] = {
-        "questions": functools.partial(_questions, keys, task),
-        "pairs": functools.partial(_pairs, keys, task or "copa"),
-        "graph": _graph,
-        "vectors": _vectors,
+        "questions": lambda file: _questions(keys(), task, file),
+        "pairs": lambda file: _pairs(keys(), task or "copa", file),
+        "graph": functools.partial(_graph, questions if test else None),
+        "vectors": functools.partial(_vectors, questions if test else None),
     }
-    summary = inspection.inspect(source, kind, _guess, kinds)
-    if test and "also_in_test" not in summary:
-        raise UserError(
-            f"{source} is read as {summary['kind']}, which --test cannot be set against"
-        )
-    return summary
+    return inspection.inspect(source, kind, _guess, kinds)

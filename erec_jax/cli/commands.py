@@ -41,6 +41,9 @@ def describe(question: Question, found: Prediction) -> str:
         lines.append(f"  {score:6.2f}  {choice}{marks}")
     if events := [event for event in found["events"] if event["in_graph"]]:
         lines.append(f"  events: {', '.join(map(_event, events))}")
+    if "words" in found:
+        words = (f"{word} ({lead:+.2f})" for word, lead in explanations.leanings(found)[:3])
+        lines.append(f"  decided by: {', '.join(words)}")
     return "".join(f"{inert(line)}\n" for line in (*lines, ""))
 
 

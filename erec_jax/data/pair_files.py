@@ -7,15 +7,18 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from coins_jax.core.errors import UserError
-from coins_jax.core.io import prose, reading, tables
+from coins_jax.core.io import atomic, prose, reading, tables
 from coins_jax.core.io.reading import Line
 from coins_jax.core.io.tables import Row, mostly, named_rows
+from coins_jax.core.text import rules
 from coins_jax.core.text.sentences import ends_sentence
-from erec_jax.data.questions import has_choices, parse_questions, require_answers
+from erec_jax.data.questions import has_choices, parse_questions, require_answers, with_labels
 from erec_jax.data.records import Pair, Task
 
 _CAUSE, _EFFECT = ("cause", "reason", "antecedent"), ("effect", "result", "consequence", "outcome")
 _TEXT = ("text", "story")
+_GLUCOSE = tuple(f"{dimension}specificnl" for dimension in range(1, 11))
+_ATOMIC_CAUSES = "xintent", "xneed"
 _CAUSE_SET = re.compile(r'[^,\t"]+,\s*\[')
 _TRIPLE = re.compile(r"(/r/)?(?P<relation>[A-Z][A-Za-z]+)\t[^\t]+\t[^\t]+(\t[\d.]+)?\s*$")
 _ASSERTION = re.compile(r"/a/\[")
@@ -49,7 +52,7 @@ def parse_pairs(path: reading.Path, task: Task) -> Iterator[Pair]:
         return iter(())
     read_as = functools.partial(reading.read_as, head[0])
     if rows := named_rows(head, lines, _is_header):
-        return _from_rows(rows, task)
+        return _from_rows(with_labels(rows, path), task)
     if _ASSERTION.match(head[0].text):
         read_as("ConceptNet's dump")
         matches = (_CAUSES_ASSERTION.match(line.text) for line in lines)
@@ -95,7 +98,8 @@ def _is_causalbank(head: Sequence[Line]) -> bool:
 
 def _is_header(names: Collection[str]) -> bool:
     has_sides = all(not {*names}.isdisjoint(side) for side in (_CAUSE, _EFFECT))
-    return has_sides or has_choices(names) or not {*names}.isdisjoint(("sentence1", *_TEXT))
+    has_texts = not {*names}.isdisjoint(("sentence1", *_TEXT, *_GLUCOSE))
+    return has_sides or has_texts or has_choices(names) or atomic.is_header(names)
 
 
 def _is_unknown_header(cells: Sequence[Sequence[str]]) -> bool:
@@ -113,6 +117,10 @@ def _from_rows(rows: Iterator[Row], task: Task) -> Iterator[Pair]:
             questions = list(parse_questions([row, *rows], task))
             require_answers(questions)
             yield from (q.pair(q.choices[q.answer or 0]) for q in questions)
+        elif atomic.is_header(row.fields):
+            yield from _from_atomic(row)
+        elif not row.fields.keys().isdisjoint(_GLUCOSE):
+            yield from _from_glucose(row)
         elif not row.fields.keys().isdisjoint(_CAUSE + _EFFECT):
             yield _two_sides(row.where, [row.text(*_CAUSE), row.text(*_EFFECT)])
         elif task == "sct" and any(
@@ -124,6 +132,21 @@ def _from_rows(rows: Iterator[Row], task: Task) -> Iterator[Pair]:
                 f"{row.where}: no pair among {list(row.fields)!s:.80}; give cause and effect "
                 "(running text needs task=sct)"
             )
+
+
+def _from_atomic(row: Row) -> Iterator[Pair]:
+    for event, column, tail in atomic.inferences(row):
+        # How a person is seen is neither cause nor effect.
+        if column != "xattr":
+            yield Pair(tail, event) if column in _ATOMIC_CAUSES else Pair(event, tail)
+
+
+def _from_glucose(row: Row) -> Iterator[Pair]:
+    for rule in map(row.text, _GLUCOSE):
+        if rule.lower() not in rules.NO_RULE:
+            sides = rules.CONNECTIVE.split(rule)
+            # One with no sides to tell apart is counted with those that have an empty side.
+            yield Pair(*map(rules.plain, sides)) if len(sides) == 2 else Pair("", rule)
 
 
 def _two_sides(where: str, cells: list[str]) -> Pair:

@@ -13,6 +13,7 @@ from coins_jax.core.progress import progress
 from coins_jax.core.text.sentences import detokenize, ends_sentence
 from coins_jax.core.training.batching import windows
 from erec_jax.data.pair_files import draw_pairs, parse_pairs
+from erec_jax.data.questions import without_labels
 from erec_jax.data.records import Pair, Task
 
 # Stage 2 holds its pairs in memory.
@@ -24,7 +25,7 @@ BYTES_A_PAIR = 500
 def pair_files(paths: str) -> list[reading.Path]:
     """The files of one path, or of several with commas between them."""
     parts = [paths] if os.path.exists(paths) else paths.split(",")
-    return [file for part in parts for file in reading.data_files(part.strip())]
+    return [file for part in parts for file in without_labels(reading.data_files(part.strip()))]
 
 
 class PairStream:

@@ -16,6 +16,8 @@ from erec_jax.data.records import Direction, Question, Task
 _CHOICES: tuple[str, ...] = ("choice", "hypothesis", "alternative", "a", "option", "ending")
 _CHOICES += ("randomfifthsentencequiz", "sentencequiz")
 _CHOICE_LISTS = ("choices", "options", "endings")
+# Social IQa's. Its `question` is free text, and its answers are in a file of their own.
+_LETTERED, _LABELS = ("answera", "answerb", "answerc"), "-labels.lst"
 _CONTEXT = ("inputsentence", "sentence")
 _ANSWERS = ("answer", "mostplausiblealternative", "answerrightending")
 _DIRECTIONS: dict[str, Direction] = {"cause": "cause", "effect": "effect"}
@@ -27,7 +29,8 @@ COLUMNS = "premise, choice1, choice2, asks_for and answer"
 
 
 def has_choices(names: Collection[str]) -> bool:
-    return any(name in names for name in (*_CHOICE_LISTS, *(f"{stem}1" for stem in _CHOICES)))
+    firsts = (*_CHOICE_LISTS, _LETTERED[0], *(f"{stem}1" for stem in _CHOICES))
+    return any(name in names for name in firsts)
 
 
 def is_story(row: Row) -> bool:
@@ -35,13 +38,33 @@ def is_story(row: Row) -> bool:
 
 
 def _choices(row: Row) -> list[str]:
-    return tables.trimmed(row.items(*_CHOICE_LISTS) or row.numbered(*_CHOICES))
+    found = row.items(*_CHOICE_LISTS) or row.numbered(*_CHOICES) or [*map(row.text, _LETTERED)]
+    return tables.trimmed(found)
+
+
+def without_labels(files: Sequence[reading.Path]) -> list[reading.Path]:
+    """A file of labels is read with the questions beside it."""
+    return [file for file in files if not file.name.endswith(_LABELS)] or list(files)
+
+
+def with_labels(rows: Iterable[Row], file: reading.Path) -> Iterator[Row]:
+    """With the answers in `NAME-labels.lst`, if that lies beside `NAME.jsonl`."""
+    if not (labels := file.parent / f"{file.stem}{_LABELS}").exists():
+        yield from rows
+        return
+    for row, label in itertools.zip_longest(rows, reading.filled(reading.read_lines(labels))):
+        if row is None or label is None:
+            found = "more" if label else "fewer"
+            raise UserError(f"{labels}: {found} answers than {file.name} has questions; match them")
+        if (answer := _whole(label.text.strip())) not in map(str, range(1, len(_choices(row)) + 1)):
+            raise UserError(f"{label.where}: {answer!r:.40} is no choice's number; count from 1")
+        yield row._replace(fields=row.fields | {"answer": answer})
 
 
 def read_questions(path: str, task: Task, *, answers: bool = True) -> Iterator[Question]:
     """The questions of a file or folder. Without `answers`, any in the file are not looked at."""
     count = 0
-    files = reading.data_files(path)
+    files = without_labels(reading.data_files(path))
     if answers:
         reading.require_fits(files)
     for file in files:
@@ -49,7 +72,8 @@ def read_questions(path: str, task: Task, *, answers: bool = True) -> Iterator[Q
         rows = question_rows(head, lines)
         if head and rows is None:
             raise UserError(f"{head[0].where}: no header of questions; name the columns {COLUMNS}")
-        for question in parse_questions(rows or (), task, answers=answers):
+        labelled = with_labels(rows or (), file) if answers else rows or ()
+        for question in parse_questions(labelled, task, answers=answers):
             count += 1
             yield question
     if not count:
@@ -133,6 +157,9 @@ def _question(row: Row, task: Task, label_base: int | None) -> Question:
     if not premise and task == "copa":
         raise UserError(f"{row.where}: a story with endings; that needs a model with task=sct")
     asks_for = row.text("asksfor", "askfor", "question") or ("effect" if task == "sct" else "")
+    if _LETTERED[0] in row.fields and asks_for and asks_for.lower() not in _DIRECTIONS:
+        # The question ends the premise, and each answer follows it.
+        context, asks_for = [f"{' '.join(context)} {asks_for}"], "effect"
     if asks_for.lower() not in _DIRECTIONS:
         found = f"the direction is {asks_for!r:.40}" if asks_for else "no direction"
         raise UserError(f"{row.where}: {found}; write cause or effect in the column asks_for")

@@ -39,6 +39,8 @@ class Inputs(NamedTuple):
     # Rows of the event table, whose row 0 is the zero vector.
     event_ids: Int[Array | np.ndarray, "rows events"]
     event_live: Bool[Array | np.ndarray, "rows events"]
+    # Whether the slot lies in the second text of its pair.
+    event_second: Bool[Array | np.ndarray, "rows events"]
 
 
 def slots(sequence: "Joined") -> Int[np.ndarray, " slots"]:
@@ -71,6 +73,7 @@ class Packed(Packing):
         shown = events or [sequence.events for sequence in sequences]
         ids = [each[at] + 1 for each, at in zip(shown, places, strict=True)]
         live = [(each > 0) | (at == 0) for each, at in zip(ids, places, strict=True)]
+        second = [at >= each.second_at for each, at in zip(sequences, places, strict=True)]
         return Inputs(
             tokens=self.spread([sequence.tokens for sequence in sequences], shape.tokens),
             positions=self.spread(list(map(np.arange, lengths)), shape.tokens),
@@ -80,6 +83,7 @@ class Packed(Packing):
             event_places=self.places(places, shape.events),
             event_ids=self.spread(ids, shape.events),
             event_live=self.spread(live, shape.events, bool),
+            event_second=self.spread(second, shape.events, bool),
         )
 
 

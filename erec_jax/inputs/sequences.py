@@ -31,6 +31,8 @@ class Joined(NamedTuple):
     segments: Ids
     events: Ids
     scored_at: int = 0
+    # Where the second text starts.
+    second_at: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +79,7 @@ class Sequencer:
             np.repeat(np.array([0, marks.second_segment], np.int32), [1 + a + between, b + 1]),
             np.hstack(events, dtype=np.int32),
             marks.scored_at(a),
+            1 + a + between,
         )
 
     def count_cut(self, pairs: Iterable[tuple[Text, Text]], length: int) -> int:

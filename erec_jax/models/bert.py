@@ -23,6 +23,9 @@ from erec_jax.inputs.packing import Inputs
 Table = Float[Array | np.ndarray, "events event_width"]
 States = Float[Array, "rows length width"]
 EventStates = Float[Array, "rows slots event_width"]
+# The name of the links' weights, and their learning rate over the stage's. They start at zero, and
+# at a rate that suits pretrained weights they would stay there.
+LINK_BOOST = {"link_weights": 100.0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +44,8 @@ class BertConfig:
     cloze: bool = False
     # 0 is plain BERT.
     event_width: int = 0
+    # The K-Encoder is also told how near the two texts' events lie in the graph.
+    links: bool = False
     dropout: float = 0.1
     dtype: str = "float32"
     remat: bool = False
@@ -64,6 +69,8 @@ class EventStream(NamedTuple):
     # 1 where a slot's event lies on a token. Masked slots lie on none.
     placing: Float[Array, "rows length slots"]
     mask: Bool[Array, "rows slots slots"]
+    # Those of each token's pair.
+    links: Float[Array, "rows length links"]
 
 
 def gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
@@ -104,6 +111,9 @@ class Fusion(nnx.Module):
         # Zero, so that the model starts as BERT.
         self.kernel = nnx.Param(jnp.zeros((width, config.inner_width)), tensor_axis=-1)
         self.bias = nnx.Param(jnp.zeros(config.inner_width), tensor_axis=-1)
+        self.link_weights = (
+            nnx.Param(jnp.zeros((3, config.inner_width)), tensor_axis=-1) if config.links else None
+        )
         self.out = (
             None
             if is_last
@@ -119,6 +129,8 @@ class Fusion(nnx.Module):
         if self.attention:
             e = self.attention(e, e, events.mask, dropout)
         signal = einsum("rse,ei->rsi", self.dtype, e, self.kernel[...])
+        if self.link_weights is not None:
+            inner += einsum("rtl,li->rti", "float32", events.links, self.link_weights[...])
         hidden = gelu(
             inner + einsum("rts,rsi->rti", self.dtype, events.placing, signal) + self.bias[...]
         )
@@ -204,7 +216,9 @@ class Encoder(nnx.Module):
         for layer in layers:
             run = rematerialised(functools.partial(layer, dropout=dropout), self.remat)
             x, events = run(x, x, mask, events)
-        events = events._replace(placing=at_places(events.placing, places))
+        events = events._replace(
+            placing=at_places(events.placing, places), links=at_places(events.links, places)
+        )
         return last(at_places(x, places), x, at_places(mask, places), events, dropout)[0]
 
     def pool(self, states: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
@@ -216,8 +230,34 @@ def _event_stream(inputs: Inputs, table: Table) -> EventStream:
     places, live = jnp.asarray(inputs.event_places), jnp.asarray(inputs.event_live)
     sequence = at_places(jnp.asarray(inputs.sequence), places)
     on_token = jnp.arange(inputs.tokens.shape[1])[:, None] == places[:, None]
+    states = jnp.asarray(table)[inputs.event_ids]
+    is_event = live & (jnp.asarray(inputs.event_ids) > 0)
+    is_second = jnp.asarray(inputs.event_second)
+    same_pair = sequence[:, :, None] == sequence[:, None]
     return EventStream(
-        states=jnp.asarray(table)[inputs.event_ids],
+        states=states,
         placing=(on_token & live[:, None]).astype(jnp.float32),
-        mask=(sequence[:, :, None] == sequence[:, None]) & live[:, None],
+        mask=same_pair & live[:, None],
+        links=_links(
+            states,
+            same_pair & (is_event & ~is_second)[:, :, None] & (is_event & is_second)[:, None],
+            jnp.asarray(inputs.sequence)[:, :, None] == sequence[:, None],
+        ),
     )
+
+
+def _links(
+    vectors: EventStates,
+    crosses: Bool[Array, "rows slots slots"],
+    own: Bool[Array, "rows length slots"],
+) -> Float[Array, "rows length 3"]:
+    """The mean and the highest cosine from a pair's first text to its second, and 1 if it has any.
+
+    What a graph knows of two events lies in the product of their vectors. A sum of the two, which
+    is all that attention gives, has no gradient towards it while the fusion's matrix is zero.
+    """
+    cosines = einsum("rse,rue->rsu", "float32", vectors, vectors)
+    count = (own * crosses.sum(2)[:, None]).sum(2)
+    total = (own * (crosses * cosines).sum(2)[:, None]).sum(2)
+    highest = jnp.where(own, jnp.where(crosses, cosines, -1).max(2)[:, None], -1).max(2)
+    return jnp.stack([total / count.clip(1), highest * (count > 0), count > 0], axis=2)

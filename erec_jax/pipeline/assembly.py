@@ -35,7 +35,7 @@ from erec_jax.models.heads import Architecture, Chooser
 from erec_jax.pipeline import report
 from erec_jax.pipeline.corpus_stages import Corpus, vectors_stage, write_vectors
 from erec_jax.pipeline.model_stages import ModelStages
-from erec_jax.pipeline.origin import find_origin
+from erec_jax.pipeline.origin import find_origin, has_links
 from erec_jax.pipeline.prediction import open_store
 from erec_jax.pipeline.workdir import (
     FINE_TUNING,
@@ -61,7 +61,8 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
         Corpus(settings, workdir, splits, method) if method.learns_from and not earlier else None
     )
     stored = dataclasses.asdict(settings)
-    setup, store = Setup.of(stored, origin.bert, origin.vocabulary), open_store(workdir, hardware)
+    shape = dataclasses.replace(origin.bert, links=has_links(settings, origin, workdir))
+    setup, store = Setup.of(stored, shape, origin.vocabulary), open_store(workdir, hardware)
     job = ModelStages(settings, setup, store, splits, origin, lambda: setup.stored_encoding(store))
     bert, tokens = setup.bert, _measure(settings, setup.sequencer(None), splits)
 
@@ -120,7 +121,8 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
         hashes = {f"data.{name}": value for name, value in inputs.items()}
         hashes["init_from" if earlier else "model"] = origin.hash()
         # `auto` and what it stands for are the same run.
-        return configs.identity(settings, INPUTS, hashes) | {"pooling": bert.pooling}
+        settled = {"pooling": bert.pooling, "links": bert.links}
+        return configs.identity(settings, INPUTS, hashes) | settled
 
     history = {
         "trained": sorted(digests(keys_of(splits.train + splits.choices))),

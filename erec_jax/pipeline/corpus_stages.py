@@ -41,7 +41,7 @@ TAGGED_BYTES_PER_SECOND, USUAL_VERBS = 4e5, 2000
 # Pairs in a shard, for stage 2 and for the graph.
 TAGGED_AT_ONCE, COUNTED_AT_ONCE = 4096, 50_000
 # The settings that the stages up to some point do not depend on.
-_BEFORE_BERT = (*CHOICE_STAGES, "pretraining", "dropout", "adapters")
+_BEFORE_BERT = (*CHOICE_STAGES, "pretraining", "dropout", "adapters", "links")
 _BEFORE_EMBEDDINGS = (*_BEFORE_BERT, "embedding", "upstream_seed")
 _BEFORE_GRAPH = (*_BEFORE_EMBEDDINGS, *(f"data.{name}" for name in GRAPH_PATHS))
 

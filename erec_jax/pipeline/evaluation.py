@@ -10,7 +10,7 @@ from coins_jax.core.progress import progress
 from coins_jax.core.reporting.statistics import Section
 from coins_jax.core.training.batching import windows
 from erec_jax.data.records import Question
-from erec_jax.pipeline.explanations import add_effects, require_events
+from erec_jax.pipeline.explanations import add_effects
 from erec_jax.pipeline.prediction import Prediction, Predictor
 
 logger = logging.getLogger(__name__)
@@ -22,8 +22,6 @@ WINDOW = 256
 def in_windows(
     predictor: Predictor, questions: Iterable[Question], explain: bool
 ) -> Iterator[list[Prediction]]:
-    if explain:
-        require_events(predictor)
     for window in windows(questions, WINDOW):
         predictions = predictor.predict(window)
         if explain:

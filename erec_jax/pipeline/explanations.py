@@ -1,8 +1,9 @@
-"""What each event adds to a question's scores, and the events whose vectors are nearest to one."""
+"""What each word and event adds to a question's scores, and the events nearest to one."""
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,15 @@ from coins_jax.core import configs
 from coins_jax.core.errors import UserError
 from coins_jax.core.text.sentences import clean
 from coins_jax.core.text.words import lemma
+from erec_jax.data.events import Event
 from erec_jax.data.records import Question
 from erec_jax.graph.vectors import Vectors
-from erec_jax.inputs.sequences import Joined, Text
+from erec_jax.inputs.sequences import Joined, Sequencer, Text
 from erec_jax.models.heads import Architecture, Chooser
 from erec_jax.objectives.training import score
 from erec_jax.pipeline.prediction import Predictor
+
+_WORD = re.compile(r"\w+(?:[-'\u2019]\w+)*")
 
 
 def require_events(predictor: Predictor) -> Vectors:
@@ -29,34 +33,68 @@ def require_events(predictor: Predictor) -> Vectors:
 def add_effects(
     predictor: Predictor, questions: Sequence[Question], predictions: Sequence[dict[str, Any]]
 ) -> None:
-    """Gives each event its `effects`: each score, less that score without the event's vector."""
+    """Gives each word and each event its `effects`: each score, less that score without it."""
     sequencer, config, table = predictor.encoding
     texts = sequencer.texts(text for q in questions for text in (q.premise, *q.choices))
 
-    def alternatives(question: Question, parts: dict[str, Text]) -> list[Joined]:
-        premise, *choices = parts.values()
-        if question.asks_for == "cause":
-            return [sequencer.join(choice, premise) for choice in choices]
-        return [sequencer.join(premise, choice) for choice in choices]
+    def removals(question: Question, found: dict[str, Any]) -> Iterator[tuple[dict, Text]]:
+        """Each word or event, and its part of the question without it."""
+        for word in found["words"]:
+            text = question.parts[word["part"]]
+            yield word, _without_word(sequencer, text, texts[text].verbs, word)
+        for event in found["events"]:
+            text = question.parts[event["part"]]
+            verbs = [verb for verb in texts[text].verbs if verb.start != event["start"]]
+            yield event, sequencer.texts([text], [verbs])[text]
 
-    variants = []
-    for question, prediction in zip(questions, predictions, strict=True):
-        parts = {part: texts[text] for part, text in question.parts.items()}
-        variants.append(alternatives(question, parts))
-        for event in (event for event in prediction["events"] if event["in_graph"]):
-            text, verbs = question.parts[event["part"]], parts[event["part"]].verbs
-            without = sequencer.texts([text], [[v for v in verbs if v.start != event["start"]]])
-            variants.append(alternatives(question, parts | {event["part"]: without[text]}))
+    def join(question: Question, parts: dict[str, Text], choice: str) -> Joined:
+        pair = parts["premise"], parts[choice]
+        return sequencer.join(*pair[::-1] if question.asks_for == "cause" else pair)
 
     # An effect is often smaller than bfloat16's rounding.
     exact = Architecture(Chooser, dataclasses.replace(config, dtype="float32"))
-    scores = iter(score(exact, predictor.params, table, variants, predictor.hardware))
     for question, prediction in zip(questions, predictions, strict=True):
-        whole = next(scores)
-        for event in prediction["events"]:
-            reads_it = [event["part"] in ("premise", part) for part in [*question.parts][1:]]
-            change = whole - next(scores) if event["in_graph"] else 0
-            event["effects"] = np.where(reads_it, change, 0.0).tolist()
+        prediction["words"] = [
+            {"part": part, "word": word[0], "start": word.start(), "end": word.end()}
+            for part, text in question.parts.items()
+            for word in _WORD.finditer(text)
+        ]
+        parts = {part: texts[text] for part, text in question.parts.items()}
+        choices, removed = [*parts][1:], [*removals(question, prediction)]
+        variants = [
+            [
+                join(question, parts | {item["part"]: without}, choice)
+                for choice in choices
+                if item["part"] in ("premise", choice)
+            ]
+            for item, without in removed
+        ]
+        variants.append([join(question, parts, choice) for choice in choices])
+        *scores, whole = score(exact, predictor.params, table, variants, predictor.hardware)
+        for (item, _), without in zip(removed, scores, strict=True):
+            counts = item.get("in_graph", True)
+            reads_it = [counts and item["part"] in ("premise", choice) for choice in choices]
+            item["effects"] = np.where(reads_it, whole - without, 0.0).tolist()
+
+
+def _without_word(
+    sequencer: Sequencer, text: str, verbs: Sequence[Event], word: Mapping[str, Any]
+) -> Text:
+    """The other verbs keep their events, though a tagger might now read them otherwise."""
+    before, after = text[: word["start"]].rstrip(), text[word["end"] :]
+    shorter = before + after if before else after.lstrip()
+    cut = len(text) - len(shorter)
+    kept = [verb for verb in verbs if verb.end <= word["start"]] + [
+        Event(name, start - cut, end - cut) for name, start, end in verbs if start >= word["end"]
+    ]
+    return sequencer.texts([shorter], [kept])[shorter]
+
+
+def leanings(prediction: Mapping[str, Any]) -> list[tuple[str, float]]:
+    """Each word with what it adds to the choice's lead over the runner-up, the largest first."""
+    first, second = np.argsort(np.negative(prediction["scores"]), kind="stable")[:2]
+    found = ((w["word"], w["effects"][first] - w["effects"][second]) for w in prediction["words"])
+    return sorted(found, key=lambda each: -each[1])
 
 
 def neighbours(vectors: Vectors, word: str, count: int) -> list[dict[str, Any]]:

@@ -74,8 +74,9 @@ def _one_pair_a_row(
     tokens: Int[Array, "pairs length"],
     segments: Int[Array, "pairs length"],
     events: Int[Array, "pairs length"],
+    between: int,
 ) -> Inputs:
-    """Every token has an event slot. A token below zero is padding."""
+    """Every token has an event slot. One below zero is padding, and `between` parts the texts."""
     places = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
     return Inputs(
         tokens=tokens.clip(0),
@@ -86,16 +87,20 @@ def _one_pair_a_row(
         event_places=places,
         event_ids=events + 1,
         event_live=(events != NO_EVENT) | (places == 0),
+        event_second=places > (tokens == between).argmax(1, keepdims=True),
     )
 
 
 def stablehlo(model: Predictor, workdir: Path, folder: Path) -> None:
     setup, chooser = model.setup, Architecture(Chooser, model.encoding.config)
 
-    def scorer(params: PyTree, *pairs: Array) -> Float[Array, " pairs"]:
-        inputs, is_valid = _one_pair_a_row(*pairs), jnp.array(True)
+    def scorer(
+        params: PyTree, tokens: Array, segments: Array, events: Array
+    ) -> Float[Array, " pairs"]:
+        inputs = _one_pair_a_row(tokens, segments, events, setup.vocabulary.middle[-1])
+        is_valid = jnp.array(True)
         if setup.bert.cloze:
-            is_blank = pairs[0] == setup.vocabulary.mask
+            is_blank = tokens == setup.vocabulary.mask
             inputs = inputs._replace(scored=is_blank.argmax(1, keepdims=True))
             is_valid = is_blank.sum(1) == 1
         scores = chooser.bind(params[MODEL]).scores(inputs, params["event_table"], Dropout())

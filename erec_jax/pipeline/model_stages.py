@@ -14,6 +14,7 @@ from coins_jax.core.io import files
 from coins_jax.core.nn import adapters
 from coins_jax.core.parallel import hosts
 from coins_jax.core.parallel.loads import Load
+from coins_jax.core.training import optimizers
 from coins_jax.core.training.trainer import LAST_STEP_ONLY, Task, Trainer
 from coins_jax.core.workflow.models import ModelStore
 from coins_jax.core.workflow.stages import COUNTS, PREDICTIONS
@@ -21,6 +22,7 @@ from erec_jax.data.records import Question
 from erec_jax.data.splits import Splits
 from erec_jax.inputs.sequences import Sequencer, Text
 from erec_jax.methods import StageTwoData
+from erec_jax.models.bert import LINK_BOOST
 from erec_jax.models.heads import Architecture, Chooser, with_scorer
 from erec_jax.objectives.choice import choice_task
 from erec_jax.objectives.training import MODEL, Labelled, scoring_load
@@ -154,7 +156,8 @@ class ModelStages:
         return {"pairs_cut": cut, "coverage": evaluation.coverage(what, collections.Counter(found))}
 
     def _prepared(self, architecture: Architecture, task: Task, report: dict[str, Any]) -> Prepared:
-        optimizer = adapters.boosted(task.optimizer, self.settings.adapters)
-        task = dataclasses.replace(task, optimizer=optimizer)
+        boosts = adapters.boosts(self.settings.adapters)
+        boosts |= LINK_BOOST if architecture.config.links else {}
+        task = dataclasses.replace(task, optimizer=optimizers.boosted(task.optimizer, boosts))
         trainer = self.store.trainer(task, {MODEL: architecture.shapes})
         return Prepared(architecture, trainer, report)

@@ -64,6 +64,8 @@ def _earlier_setup(settings: Settings, workdir: Path) -> Setup:
     earlier = Setup.read(workdir)
     if settings.pooling not in ("auto", theirs := earlier.bert.pooling):
         raise UserError(f"init_from={workdir} has pooling={theirs}; set the same here")
+    if earlier.bert.links and not settings.links:
+        raise UserError(f"init_from={workdir} has links=True; set the same here")
     return earlier
 
 
@@ -106,6 +108,15 @@ def find_origin(settings: Settings, splits: Splits, workdir: Path, hardware: Har
 
     find = functools.partial(_earlier, hardware=hardware) if settings.init_from else _published
     return origins.find_or_recall(lambda: find(settings, splits), recall, workdir, settings)
+
+
+def has_links(settings: Settings, origin: Origin, workdir: Path) -> bool:
+    """A model that was trained without them stays so."""
+    if not (settings.links and methods.find(settings.method).has_events):
+        return False
+    if (workdir / stages.CONFIG).is_file():
+        return BertConfig(**stages.read_run_config(workdir, "erec")["architecture"]).links
+    return origin.bert.links or not settings.init_from
 
 
 def _choices_hash(workdir: Path) -> str:

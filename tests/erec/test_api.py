@@ -70,3 +70,23 @@ def test_neighbours_are_scikit_learns(workdir, capsys):
     assert main(["neighbours", f"--model={file}", "--count=3", "drop"]) == 0
     assert json.loads(capsys.readouterr().out) == {"drop": found}
     assert main(["neighbours", f"--model={workdir}", "zorble"]) == 1
+
+
+def test_a_words_effect_is_what_the_question_without_it_changes(workdir):
+    model = erec_jax.load(workdir)
+    params = jax.tree.map(np.asarray, large_random_params(model.predictor.params))
+    model.predictor = dataclasses.replace(model.predictor, params=params)
+    parts = {"premise": "Ann's old cup dropped.", "choice1": "Bo slipped.", "choice2": "Rain"}
+    found = model.predict(parts | {"asks_for": "cause"}, explain=True)
+    words = {word["word"]: word for word in found["words"]}
+    assert [*words] == ["Ann's", "old", "cup", "dropped", "Bo", "slipped", "Rain"]
+    for word, shorter in [
+        ("Ann's", "old cup dropped."),
+        ("old", "Ann's cup dropped."),
+        ("dropped", "Ann's old cup."),
+        ("Bo", "slipped."),
+    ]:
+        other = model.predict(parts | {words[word]["part"]: shorter, "asks_for": "cause"})
+        change = np.subtract(found["scores"], other["scores"])
+        np.testing.assert_allclose(words[word]["effects"], change, atol=1e-4)
+        assert abs(change).max() > 1e-3

@@ -162,7 +162,7 @@ def test_the_k_encoder_matches_numpy(trained, lengths, event_share):
 def test_layers_are_five_of_text_one_of_fusion_and_six_aggregators():
     config = dataclasses.replace(WITH_EVENTS, layers=12)
     layers = Architecture(Pretrainer, config).shapes["encoder"]["layers"]
-    parts = [set(layers[n].get("fusion", ())) - {"bias", "norm"} for n in range(12)]
+    parts = [set(layers[n].get("fusion", ())) - {"bias", "norm", "link_weights"} for n in range(12)]
     aggregator = {"attention", "kernel", "out"}
     assert parts == [set()] * 5 + [{"kernel", "out"}] + [aggregator] * 5 + [aggregator - {"out"}]
 

@@ -15,7 +15,7 @@ from erec_jax.data import pairs
 from erec_jax.data.pairs import PairStream, pair_files
 from erec_jax.data.questions import question_to_json, read_questions
 from erec_jax.data.records import Pair, Question
-from erec_jax.data.splits import build_splits
+from erec_jax.data.splits import SAMPLE, build_splits
 from erec_jax.settings import Settings
 
 HEADER = "premise,choice1,choice2,asks_for"
@@ -298,3 +298,45 @@ def test_a_large_corpus_is_hashed_once_until_it_changes(saved, monkeypatch):
         assert files.Digests(dict(remembered.of_large_files)).hash_files([corpus]) == before
     corpus.write_text("because\ta\tbc\n")
     assert remembered.hash_files([corpus]) != before
+
+
+SOCIAL = {"context": "Bo fell.", "question": "How does Bo feel?"}
+SOCIAL |= {"answerA": "glad", "answerB": "proud", "answerC": "sore"}
+
+
+def test_social_iqa_has_its_answers_beside_it(saved, tmp_path):
+    path = saved(f"{json.dumps(SOCIAL)}\n" * 2, "social/dev.jsonl")
+    assert [question.answer for question in questions(path)] == [None, None]
+    saved("\ufeff3\r\n\r\n1\r\n", "social/dev-labels.lst")
+    first, second = questions(tmp_path / "social")
+    assert (first.answer, second.answer, first.asks_for) == (2, 0, "effect")
+    assert first.pairs[2] == Pair("Bo fell. How does Bo feel?", "sore")
+    assert [pair.second for pair in read_pairs(tmp_path / "social")] == ["Sore.", "Glad."]
+    assert len(splits(data_train=SAMPLE / "copa_train.csv", data_choices=path).choices) == 2
+    for labels, fault in [("3", ": fewer"), ("3\n1\n2", ": more"), ("3\n0", ":2: '0' is no")]:
+        saved(labels, "social/dev-labels.lst")
+        with pytest.raises(UserError, match=f"dev-labels.lst{fault}"):
+            questions(path)
+
+
+def test_the_real_social_iqa_is_read_whole(real_data):
+    found = questions(real_data / "socialiqa/dev.jsonl")
+    labels = (real_data / "socialiqa/dev-labels.lst").read_text().split()
+    assert [str(question.answer + 1) for question in found] == labels and len(found) == 1954
+
+
+@pytest.mark.parametrize("task", ["copa", "sct"])
+def test_atomic_and_glucose_give_their_causes_first(saved, task):
+    atomic = "event,xNeed,xAttr,xEffect,oReact\n"
+    atomic += 'PersonX bakes,"[""to shop""]","[""kind""]",eats,"[""none""]"'
+    assert read_pairs(saved(atomic), task) == [
+        Pair("To shop.", "PersonX bakes."),
+        Pair("PersonX bakes.", "Eats."),
+    ]
+    glucose = (
+        "story,1_specificNL,2_specificNL,6_specificNL\n"
+        "Bo fell. He cried.,Bo feel(s) pain >Motivates> Bo cries,escaped,Bo cries and runs"
+    )
+    stream = PairStream(pair_files(saved(glucose)), task)
+    assert list(stream) == [Pair("Bo feels pain.", "Bo cries.")]
+    assert stream.counts["without_words"] == 1

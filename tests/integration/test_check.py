@@ -126,3 +126,20 @@ def test_a_named_pipe_is_read_whole(capsys):
     assert coins_jax.cli.main(["check", f"--input=/dev/fd/{reading}"]) == 0
     os.close(reading)
     assert json.loads(capsys.readouterr().out)["stories"] == 900
+
+
+def test_a_graph_alone_answers_by_mutual_information(check, tmp_path):
+    # "Go" follows everything, so its larger count says less.
+    graph = "cause,effect,count\ndrop,shatter,3\ndrop,go,5\nsing,go,90\nsing,smile,9\n"
+    rows = [
+        "She dropped it.,It went.,It shattered.,effect,2",
+        "It shattered.,He sang.,He dropped it.,cause,2",
+        "He sang.,It shattered.,She smiled.,effect,1",
+        "He sang.,She smiled.,She frowned.,effect,1",
+    ]
+    (test := tmp_path / "test").write_text(
+        "premise,choice1,choice2,asks_for,answer\n" + "\n".join(rows)
+    )
+    worth = check(erec_jax, graph, f"--test={test}")["test"]
+    assert worth["accuracy_alone"] == 100 * (1 + 1 + 0 + 0.5) / 4 and worth["decided"] == 75
+    assert worth["verbs_in_graph"] == pytest.approx(100 * 11 / 12)

@@ -115,7 +115,7 @@ class Commands:
 
         self.check = self.add("check", "Tell what a file is read as, as JSON, without training.")
         self.check.add_argument("--input", required=True, help=SOURCE)
-        self.check.add_argument("--test", help="a test set, to count the overlap with")
+        self.check.add_argument("--test", help="a test set to set the file against")
 
         self.export = self.add_using_model("export", "Write a trained model for use elsewhere.")
         self.export.add_argument(

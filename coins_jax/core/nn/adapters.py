@@ -1,7 +1,5 @@
 """Low-rank adapters (Hu et al., 2022): a frozen matrix W acts as W + SCALE * down @ up."""
 
-import jax
-import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from coins_jax.core.configs import Adapters
@@ -21,15 +19,6 @@ def merged(params: Params) -> Params:
     return unflatten_dict(flat)
 
 
-def boosted(
-    optimizer: optax.GradientTransformation, adapters: Adapters
-) -> optax.GradientTransformation:
-    """The optimiser with the adapters' learning rate multiplied by their `boost`."""
-
-    def scale(updates: Params, _: Params) -> Params:
-        return jax.tree.map_with_path(
-            lambda path, update: update * (adapters.boost if path[-1].key in MATRICES else 1),
-            updates,
-        )
-
-    return optax.chain(optimizer, optax.stateless(scale)) if adapters.rank else optimizer
+def boosts(adapters: Adapters) -> dict[str, float]:
+    """For `optimizers.boosted`."""
+    return dict.fromkeys(MATRICES if adapters.rank else (), adapters.boost)

@@ -1,6 +1,7 @@
 """Optimisers and the settings of a training stage."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple
 
 import jax
@@ -70,6 +71,17 @@ def bert_adam(training: Training, steps: int) -> optax.GradientTransformation:
         return jax.tree.map(lambda m, v: m / (jnp.sqrt(v) + 1e-6), mean, square), (mean, square)
 
     return optax.chain(optax.GradientTransformation(start, update), *_descend(training, steps))
+
+
+def boosted(
+    optimizer: optax.GradientTransformation, boosts: Mapping[str, float]
+) -> optax.GradientTransformation:
+    """The optimiser with the learning rate multiplied for parameters of these names."""
+
+    def scale(updates: PyTree, _: PyTree) -> PyTree:
+        return jax.tree.map_with_path(lambda path, u: u * boosts.get(path[-1].key, 1), updates)
+
+    return optax.chain(optimizer, optax.stateless(scale)) if boosts else optimizer
 
 
 class _Plateau(NamedTuple):
