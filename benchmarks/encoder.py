@@ -54,7 +54,7 @@ def _stages(inputs: Inputs) -> tuple[ModelStages, Corpus]:
     workdir, splits = epath.Path(inputs.scratch), build_splits(settings)
     corpus, hardware = Corpus(settings, workdir, splits, Erec()), Hardware.of(settings)
     origin = find_origin(settings, splits, workdir, hardware)
-    bert = origin.bert if inputs.data else BertConfig(30_522)
+    bert = dataclasses.replace(origin.bert if inputs.data else BertConfig(30_522), links=True)
     setup = Setup.of(dataclasses.asdict(settings), bert, origin.vocabulary)
     if not inputs.data:
         origin = origin._replace(params=lambda: seeded_params(_plain_bert(setup)))

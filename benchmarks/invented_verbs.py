@@ -64,6 +64,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
     parser.add_argument("--output", type=parsing.path, required=True, help="a folder")
     parser.add_argument("--preset", default="")
     parser.add_argument("--vectors", nargs="+", default=["deepwalk", "random"])
+    parser.add_argument("--no_links", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(argv)
     erec_jax.tune_process()
@@ -73,6 +74,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
         config = erec_jax.get_config(args.preset)
         config.data.update(paths, split="official")
         config.seed, config.embedding.algorithm = args.seed, algorithm
+        config.links &= not args.no_links
         results = erec_jax.train(config, args.output / algorithm)
         found[algorithm] = results["test"] | {
             "interval": results["intervals"]["test"]["accuracy"],
