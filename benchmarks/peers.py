@@ -1,5 +1,6 @@
 """This project's parameters inside PyTorch's GPT-2, and what PyTorch's rows share."""
 
+import functools
 import timeit
 from collections.abc import Callable, Sequence
 
@@ -25,6 +26,7 @@ def torch_gpt2(config: GPT2Config, params: PyTree) -> transformers.GPT2LMHeadMod
     return model.to(DEVICE)
 
 
+@functools.cache
 def dtypes() -> list[torch.dtype]:
     """Emulated bfloat16 can be a hundred times slower than float32; it then sits out."""
 

@@ -15,7 +15,15 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from coins_jax.core.nn.attention import attention
-from coins_jax.core.nn.layers import Dropout, LayerNorm, Linear, at_places, einsum, rematerialised
+from coins_jax.core.nn.layers import (
+    MASKED,
+    Dropout,
+    LayerNorm,
+    Linear,
+    at_places,
+    einsum,
+    rematerialised,
+)
 from coins_jax.core.parallel.mesh import shard_rows
 from erec_jax.inputs.packing import Inputs
 
@@ -259,5 +267,6 @@ def _links(
     cosines = einsum("rse,rue->rsu", "float32", vectors, vectors)
     count = (own * crosses.sum(2)[:, None]).sum(2)
     total = (own * (crosses * cosines).sum(2)[:, None]).sum(2)
-    highest = jnp.where(own, jnp.where(crosses, cosines, -1).max(2)[:, None], -1).max(2)
-    return jnp.stack([total / count.clip(1), highest * (count > 0), count > 0], axis=2)
+    nearest = jnp.where(crosses, cosines, MASKED).max(2)
+    highest = jnp.where(own, nearest[:, None], MASKED).max(2)
+    return jnp.stack([total / count.clip(1), jnp.where(count > 0, highest, 0), count > 0], axis=2)
