@@ -1,7 +1,7 @@
 """How good a COINS model's stories are, with its rules, without them and with another story's.
 
-What is written is kept in --output, so a second run on the same --model and --input, with as
-many stories or fewer, only adds what is missing.
+What is written is kept in --output, so a second run on the same --model and --input only adds what
+is missing.
 """
 
 import itertools
@@ -89,15 +89,16 @@ def _rules(condition: str, story: Story, own: Any, other: Any, turn: str) -> lis
 
 def write(model: Any, stories: Sequence[Story], condition: str, folder: Path) -> list[Completed]:
     path = folder / f"{condition}.jsonl"
-    if not path.exists() or len(files.read_json_lines(path)) < len(stories):
-        path.with_suffix(".json").unlink(missing_ok=True)
+    done = files.read_json_lines(path) if path.exists() else []
+    if len(done) < len(stories):
         items = [story_to_json(story) for story in stories]
         if condition not in ("rules", "gold"):
             own = files.read_json_lines(folder / "rules.jsonl")
             turns = itertools.cycle(" ".join(TURNS.split()).split("; "))
             for at, (item, story) in enumerate(zip(items, stories, strict=False)):
                 item["rules"] = _rules(condition, story, own[at], own[at - 1], next(turns))
-        files.write_lines(path, items if condition == "gold" else model.complete(items))
+        items = items[len(done) :]
+        files.write_lines(path, done + (items if condition == "gold" else model.complete(items)))
     return read_completed(str(path))[: len(stories)]
 
 
@@ -146,11 +147,11 @@ def main() -> dict[str, Any]:
             results[condition] = _obeyed(completed, own_judge)
             continue
         path = args.output / f"{condition}.json"
-        if not path.exists() or len(files.read_json(path)["rows"]) < len(stories):
-            files.write_json(
-                path, {"rows": strict([each.story for each in completed], models).tolist()}
-            )
-        rows = np.array(files.read_json(path)["rows"][: len(stories)])
+        done = files.read_json(path)["rows"] if path.exists() else []
+        if unscored := [each.story for each in completed[len(done) :]]:
+            done += strict(unscored, models).tolist()
+            files.write_json(path, {"rows": done})
+        rows = np.array(done[: len(stories)])
         results[condition] = _summary(rows, usual)
         usual = rows if usual is None else usual
         if condition in args.judge:
