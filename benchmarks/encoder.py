@@ -183,6 +183,8 @@ def predict_erec(inputs: Inputs) -> Contest:
     job, _ = _stages(inputs)
     setup, path = job.setup, inputs.path("copa/copa-test.xml", SAMPLE / "copa_test.csv")
     params = Architecture(Chooser, job.encode().config).start_from(job.origin.params(), 0)
+    # A new head is zero, with which any two encoders would agree.
+    params["score"]["kernel"] = 0.02 * jax.random.normal(jax.random.key(0), (setup.bert.width, 1))
     predictor = Predictor(setup, job.encode(), jax.device_put(params), job.store.hardware)
 
     def questions(number: int) -> list[Any]:

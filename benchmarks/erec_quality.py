@@ -16,6 +16,8 @@ from erec_jax.graph.edge_files import read_graph
 from erec_jax.graph.embedding import embed
 from erec_jax.graph.settings import Algorithm, Embedding
 
+VERB_TAGGERS: tuple[TaggerName, ...] = "textblob", "spacy"
+
 
 def verb_f1(data: Path, tagger: TaggerName) -> float:
     """F1 of (position, lemma) on the gold words of English Web Treebank's dev set."""
@@ -58,7 +60,7 @@ def wiki_micro_f1(data: Path, algorithm: Algorithm, seed: int, splits: int) -> t
 
 def main() -> None:
     data = Path(os.environ["COINS_JAX_DATA"])
-    for tagger in typing.get_args(TaggerName):
+    for tagger in VERB_TAGGERS:
         try:
             print(f"{tagger}: verb F1 {verb_f1(data, tagger):.3f}")
         except UserError as error:

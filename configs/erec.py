@@ -19,7 +19,7 @@ def get_config(preset: str = "") -> ConfigDict:
     config.seed = 0
     config.upstream_seed = 0
     config.dtype = "auto"
-    config.tagger = "textblob"  # Or spacy.
+    config.tagger = "textblob"  # Or spacy; or words, for which nouns and adjectives are events too.
     config.alignment = "first"  # Or all: the word pieces of a verb that carry its event.
     config.links = True  # The K-Encoder reads the cosines between the two texts' events.
     config.dropout = 0.1
@@ -40,6 +40,7 @@ def get_config(preset: str = "") -> ConfigDict:
         "sample": True,  # With no path named, use the bundled sample.
         "split": "official",  # Or 7:3, the paper's split of COPA.
         "split_seed": 0,
+        "fold": 0,  # Which part of data.train is carved out as the test set.
         "max_train": 0,
         "max_dev": 0,
         "max_test": 0,
@@ -88,7 +89,9 @@ def _bert(config: ConfigDict) -> None:
     config.model, config.intermediate.average = "google-bert/bert-base-uncased", 0.0
     config.copa.update(batch_size=40, learning_rate=3e-5, optimizer="bertadam")
     config.copa.update(loss="margin", average=0.5)
-    config.sct.update(epochs=3, learning_rate=1e-5)
+    # AdamW's equal of TransBERT's 1e-5: BertAdam's steps are four times as long in so short a run.
+    config.sct.update(epochs=3, learning_rate=4e-5)
+    config.for_method.trans_bert.sct.learning_rate = 1e-5
 
 
 def _paper(config: ConfigDict) -> None:
@@ -97,6 +100,10 @@ def _paper(config: ConfigDict) -> None:
     config.pretraining.update(optimizer="bertadam", learning_rate=5e-5, probe_every=10)
     config.pooling, config.keep_head, config.copa.average = "cls", False, 0.0
     config.copa.length, config.sct.length, config.links = 40, 128, False
+
+
+def _large(config: ConfigDict) -> None:
+    config.model, config.adapters.rank = "FacebookAI/roberta-large", 16
 
 
 def _large_batch(config: ConfigDict) -> None:
@@ -110,9 +117,16 @@ def _tiny(config: ConfigDict) -> None:
     _bert(config)
     config.model = "random"
     config.embedding.update(width=16, samples=20_000, walks=4, epochs=1)
-    special = (section.pretraining for section in config.for_method.values())
+    special = [section.pretraining for section in config.for_method.values()]
+    special.append(config.for_method.trans_bert.sct)
     for stage in (config.pretraining, config.intermediate, config.copa, config.sct, *special):
         stage.learning_rate = 1e-3
 
 
-PRESETS = {"bert": _bert, "paper": _paper, "tiny": _tiny, "large_batch": _large_batch}
+PRESETS = {
+    "bert": _bert,
+    "paper": _paper,
+    "large": _large,
+    "tiny": _tiny,
+    "large_batch": _large_batch,
+}

@@ -32,6 +32,7 @@ class Data:
     sample: bool
     split: Literal["official", "7:3"]
     split_seed: Count
+    fold: Count
     max_train: Count
     max_dev: Count
     max_test: Count

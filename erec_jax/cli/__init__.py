@@ -33,7 +33,7 @@ def _commands() -> parsing.Commands:
     graph.add_argument(
         "--task", choices=typing.get_args(Task), default="copa", help="sct also reads running text"
     )
-    for tags in (events, graph):
+    for tags in (events, graph, commands.check):
         tags.add_argument("--tagger", choices=typing.get_args(TaggerName), default="textblob")
 
     embed = commands.add("embed", "Give each node of a graph a vector, in a .npz file.")
@@ -77,7 +77,7 @@ def _commands() -> parsing.Commands:
 def _dispatch(args: argparse.Namespace) -> dict[str, Any] | None:
     # Imports are late, so that each command waits only for the libraries that it uses.
     if args.command == "check":
-        return check.check(args.input, args.kind, args.test, args.task)
+        return check.check(args.input, args.kind, args.test, args.task, args.tagger)
     if args.command == "report":
         from erec_jax.pipeline import report
 

@@ -11,6 +11,7 @@ from coins_jax.core.io import inspection, tables
 from coins_jax.core.io.datasets import for_split
 from coins_jax.core.io.inspection import Summary, spread, words
 from coins_jax.core.io.tables import is_json
+from erec_jax.data.events import TaggerName
 from erec_jax.data.pairs import PairStream, pair_files
 from erec_jax.data.questions import (
     has_choices,
@@ -92,7 +93,7 @@ def _pairs(test: set[str] | None, task: Task, path: str) -> Summary:
     }
 
 
-def _graph(test: Callable[[], list[Question]] | None, path: str) -> Summary:
+def _graph(test: Callable[[], list[Question]] | None, tagger: TaggerName, path: str) -> Summary:
     from erec_jax.graph import worth
     from erec_jax.graph.edge_files import read_edges, read_graph
 
@@ -104,10 +105,10 @@ def _graph(test: Callable[[], list[Question]] | None, path: str) -> Summary:
         "edges": len(weights),
         "total_count": weights.sum(),
         "first": first,
-    } | ({"test": worth.of_graph(read_graph(path), test())} if test else {})
+    } | ({"test": worth.of_graph(read_graph(path), test(), tagger)} if test else {})
 
 
-def _vectors(test: Callable[[], list[Question]] | None, path: str) -> Summary:
+def _vectors(test: Callable[[], list[Question]] | None, tagger: TaggerName, path: str) -> Summary:
     from erec_jax.graph import worth
     from erec_jax.graph.vectors import read_vectors
 
@@ -116,10 +117,12 @@ def _vectors(test: Callable[[], list[Question]] | None, path: str) -> Summary:
         "vectors": len(found.names),
         "width": found.vectors.shape[1],
         "first": found.names[0],
-    } | ({"test": worth.of_vectors(found, test())} if test else {})
+    } | ({"test": worth.of_vectors(found, test(), tagger)} if test else {})
 
 
-def check(source: str, kind: str | None, test: str | None, task: Task | None) -> Summary:
+def check(
+    source: str, kind: str | None, test: str | None, task: Task | None, tagger: TaggerName
+) -> Summary:
     path = for_split(test, "test") if test else ""
     task = task or (_task(path) if os.path.isfile(path) else None)
 
@@ -132,7 +135,7 @@ def check(source: str, kind: str | None, test: str | None, task: Task | None) ->
     kinds: dict[str, Callable[[str], Summary]] = {
         "questions": lambda file: _questions(keys(), task, file),
         "pairs": lambda file: _pairs(keys(), task or "copa", file),
-        "graph": functools.partial(_graph, questions if test else None),
-        "vectors": functools.partial(_vectors, questions if test else None),
+        "graph": functools.partial(_graph, questions if test else None, tagger),
+        "vectors": functools.partial(_vectors, questions if test else None, tagger),
     }
     return inspection.inspect(source, kind, _guess, kinds)

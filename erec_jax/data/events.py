@@ -1,13 +1,13 @@
-"""Events: the verbs of a text, with their lemmas and character spans."""
+"""Events: the verbs of a text, or all its content words, with their lemmas and character spans."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from coins_jax.core.errors import UserError
-from coins_jax.core.text.words import find_words, lemmas
+from coins_jax.core.text.words import content_word, find_words, lemmas
 
-TaggerName = Literal["textblob", "spacy"]
+TaggerName = Literal["textblob", "spacy", "words"]
 # For the words of each text: the lemma of each verb, by position.
 Tagger = Callable[[Sequence[Sequence[str]]], Iterable[dict[int, str]]]
 
@@ -42,11 +42,26 @@ def find_verbs(texts: Sequence[Sequence[str]], tagger: TaggerName) -> Iterator[d
 @functools.cache
 def load_tagger(name: TaggerName) -> Tagger:
     """Libraries are imported here, so that models without events never wait for them."""
-    return {"textblob": _textblob, "spacy": _spacy}[name]()
+    return {"textblob": _textblob, "spacy": _spacy, "words": _words}[name]()
 
 
 def _textblob() -> Tagger:
     return lambda texts: (dict(lemmas(words)) for words in texts)
+
+
+def _words() -> Tagger:
+    """Things and states are events too: "rain" and "wet" say more than "get"."""
+
+    def tag(words: Sequence[str]) -> dict[int, str]:
+        verbs = dict(lemmas(words))
+        return {
+            at: verbs.get(at) or content_word(word)
+            for at, word in enumerate(words)
+            # A capital within a sentence marks a name.
+            if at in verbs or not word.istitle() or at == 0 or not words[at - 1].isalnum()
+        }
+
+    return lambda texts: map(tag, texts)
 
 
 def _spacy() -> Tagger:

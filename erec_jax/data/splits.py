@@ -13,7 +13,7 @@ from coins_jax.core.training.batching import draw
 from erec_jax.data.pairs import pair_files
 from erec_jax.data.questions import read_questions, require_answers
 from erec_jax.data.records import Question, keys_of, without
-from erec_jax.settings import DATA_PATHS, Settings
+from erec_jax.settings import DATA_PATHS, Data, Settings
 
 SAMPLE = Path(__file__).parent.parent / "sample"
 
@@ -51,6 +51,16 @@ def _draw(questions: Sequence[Question], count: float, seed: int) -> list[Questi
     return draw(questions, _fingerprints(questions), math.ceil(round(count, 6)), seed)
 
 
+def _fold(questions: Sequence[Question], size: float, data: Data) -> list[Question]:
+    """Each fold takes the next `size` questions of one draw, so no two folds share any."""
+    earlier = set(_fingerprints(_draw(questions, data.fold * size, data.split_seed)))
+    drawn = _draw(questions, (data.fold + 1) * size, data.split_seed)
+    found = [question for question in drawn if question.fingerprint not in earlier]
+    if data.fold and not found:
+        raise UserError(f"data.fold={data.fold} is past the last fold; folds count from 0")
+    return found
+
+
 def _is_all_of_copa(questions: Sequence[Question]) -> bool:
     ids = {q.id for q in questions if ".xml:" in q.where.lower()}
     return ids == set(map(str, range(1, 1001))) and len(questions) == len(ids)
@@ -78,7 +88,12 @@ def build_splits(settings: Settings) -> Splits:
     elif not test and _is_all_of_copa(pool):
         test, split = [question for question in pool if int(question.id) > 500], "official"
     elif not test:
-        test, split = _draw(without(pool, keys_of(dev)), share * len(pool), seed), "carved"
+        test, split = _fold(without(pool, keys_of(dev)), share * len(pool), data), "carved"
+    if data.fold and split != "carved":
+        raise UserError(
+            f"data.fold carves the test set out of data.train, but this one is {split}; "
+            "name only training questions, with data.split=official"
+        )
 
     def apart(questions: list[Question], others: list[Question], label: str) -> list[Question]:
         """Without `others`, counting those that go for another reason than being carved out."""

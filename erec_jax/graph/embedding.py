@@ -5,6 +5,7 @@ import logging
 import numpy as np
 
 from coins_jax.core.errors import UserError
+from erec_jax.graph.association import cause_and_effect_vectors
 from erec_jax.graph.deepwalk import deepwalk
 from erec_jax.graph.edges import Graph
 from erec_jax.graph.line import line, sample_count
@@ -24,7 +25,11 @@ def embed(
     if settings.algorithm == "random":
         drawn = rng.standard_normal((len(graph.names), width), np.float32)
         return Vectors(list(graph.names), unit_rows(drawn))
-    if settings.algorithm == "deepwalk":
+    if settings.algorithm == "svd":
+        # A node that is only ever a cause, or an effect, keeps the half that it has.
+        parts = [np.hstack([*map(unit_rows, cause_and_effect_vectors(graph.weights, width, rng))])]
+        reason = "have no edge above chance, or none near the rest of the graph,"
+    elif settings.algorithm == "deepwalk":
         parts = [deepwalk(graph.weights, settings, rng, snapshots)]
         reason = "have no neighbour but themselves"
     else:
@@ -59,6 +64,8 @@ def rough_seconds(nodes: int, settings: Embedding) -> float:
     """On two CPU cores."""
     if settings.algorithm == "random":
         return 0
+    if settings.algorithm == "svd":
+        return 3e-4 * nodes
     if settings.algorithm == "line":
         return 2e-6 * sample_count(nodes, settings)
     return 2e-6 * nodes * settings.walks * settings.walk_length * settings.epochs

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from coins_jax.core.configs import Amount, Positive, Range
 
 # `random` is a control: vectors that know nothing of the edges.
-Algorithm = Literal["line", "deepwalk", "random"]
+Algorithm = Literal["line", "deepwalk", "svd", "random"]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -46,8 +46,10 @@ class Vectors:
 
 def unit_rows(matrix: Float[np.ndarray, "rows width"]) -> Float[np.ndarray, "rows width"]:
     lengths = np.linalg.norm(matrix.astype(np.float64), axis=1, keepdims=True)
-    # Rows that have unit length already keep their last bits.
-    return (matrix / np.where(abs(lengths - 1) < 1e-6, 1, lengths)).astype(np.float32)
+    # Rows that have unit length already keep their last bits, and zeros stay zeros.
+    return (matrix / np.where((abs(lengths - 1) < 1e-6) | (lengths == 0), 1, lengths)).astype(
+        np.float32
+    )
 
 
 def read_vectors(path: str | Path) -> Vectors:

@@ -6,46 +6,45 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from coins_jax.core.reporting.statistics import bootstrap
-from erec_jax.data.events import find_events
+from erec_jax.data.events import TaggerName, find_events
 from erec_jax.data.records import Pair, Question
+from erec_jax.graph.association import positive_information
 from erec_jax.graph.edges import Graph
 from erec_jax.graph.vectors import Vectors
 
 
-def of_graph(graph: Graph, questions: Sequence[Question]) -> dict[str, Any]:
-    """By pointwise mutual information. One mean edge is added, so rare verbs say little."""
-    weights = graph.weights.astype(float)
-    leaving, arriving, total = weights.sum(1), weights.sum(0), weights.sum()
-    usual = total / weights.nnz if total else 1
-
-    def information(cause: int, effect: int) -> float:
-        expected = leaving[cause] * arriving[effect] / (total or 1)
-        return math.log((weights[cause, effect] + usual) / (expected + usual))
-
-    return _worth(Vectors(graph.names, np.empty((len(graph.names), 0))), information, questions)
+def of_graph(graph: Graph, questions: Sequence[Question], tagger: TaggerName) -> dict[str, Any]:
+    """By positive pointwise mutual information."""
+    nodes = Vectors(graph.names, np.empty((len(graph.names), 0)))
+    information = positive_information(graph.weights)
+    return _worth(nodes, lambda a, b: information[a][:, b].toarray(), questions, tagger)
 
 
-def of_vectors(found: Vectors, questions: Sequence[Question]) -> dict[str, Any]:
+def of_vectors(found: Vectors, questions: Sequence[Question], tagger: TaggerName) -> dict[str, Any]:
     """By cosine."""
-    return _worth(found, lambda a, b: float(found.vectors[a] @ found.vectors[b]), questions)
+    return _worth(found, lambda a, b: found.vectors[a] @ found.vectors[b].T, questions, tagger)
 
 
 def _worth(
-    nodes: Vectors, link: Callable[[int, int], float], questions: Sequence[Question]
+    nodes: Vectors,
+    links: Callable[[list[int], list[int]], Float[np.ndarray, "causes effects"]],
+    questions: Sequence[Question],
+    tagger: TaggerName,
 ) -> dict[str, Any]:
-    """The choice wins whose verbs have the highest mean `link` with the premise's."""
+    """The choice wins whose events have the highest mean of `links` with the premise's."""
     texts = [text for question in questions for text in question.parts.values()]
-    found = [[nodes.row(e.lemma) for e in each] for each in find_events(texts, "textblob")]
+    found = [[nodes.row(e.lemma) for e in each] for each in find_events(texts, tagger)]
     rows = {
-        text: {row for row in each if row is not None}
+        text: sorted({row for row in each if row is not None})
         for text, each in zip(texts, found, strict=True)
     }
 
     def score(pair: Pair) -> float:
-        links = [*itertools.starmap(link, itertools.product(rows[pair.first], rows[pair.second]))]
-        return math.fsum(links) / len(links) if links else math.nan
+        causes, effects = rows[pair.first], rows[pair.second]
+        return links(causes, effects).mean() if causes and effects else math.nan
 
     def counts(question: Question) -> list[float]:
         """A choice without a link cannot be compared, and that or a tie leaves a guess."""

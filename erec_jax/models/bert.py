@@ -128,6 +128,22 @@ class Fusion(nnx.Module):
             else Linear(config.inner_width, width, config.dtype, rngs, split="inputs")
         )
         self.norm = None if is_last else LayerNorm(width, config.epsilon)
+        self._start_as_a_comparison(rngs)
+
+    def _start_as_a_comparison(self, rngs: nnx.Rngs) -> None:
+        """Each layer starts by taking from an event half the mean of its pair's slots.
+
+        The more the events agree, the more of what is left is the constant in the slot of [CLS].
+        So their cosine can be read off linearly, which training does not find from random weights.
+        """
+        width = self.kernel.shape[0]
+        if self.attention:
+            self.attention.value.kernel[...] = jnp.eye(width)
+            self.attention.out.kernel[...] = -0.5 * jnp.eye(width)
+        if self.out and self.out.bias is not None:
+            # Random weights would drown the unit vectors in the text's activations.
+            self.out.kernel[...] *= 0
+            self.out.bias[...] = 0.1 * rngs.rademacher((width,), jnp.float32) / math.sqrt(width)
 
     def __call__(
         self, inner: Float[Array, "rows length inner"], events: EventStream, dropout: Dropout

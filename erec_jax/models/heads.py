@@ -43,6 +43,9 @@ class Chooser(nnx.Module):
     def __init__(self, config: BertConfig, rngs: nnx.Rngs):
         self.encoder = Encoder(config, rngs)
         self.score = Linear(config.width, 1, "float32", rngs)
+        # A short fine-tuning cannot turn random weights round. Those that read BERT's next-sentence
+        # feature with the wrong sign make the encoder unlearn it.
+        self.score.kernel[...] *= 0
 
     def scores(
         self, inputs: Inputs, table: Table, dropout: Dropout

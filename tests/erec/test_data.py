@@ -247,6 +247,17 @@ def test_carved_splits_do_not_depend_on_the_order_of_rows(saved):
     assert ([*map(len, first)], len(set.union(*first))) == ([16, 4, 5], 25)
 
 
+def test_the_folds_test_each_question_once(saved):
+    path = saved(table(range(23), range(23)))
+    folds = [splits(data_train=path, data_fold=fold) for fold in range(5)]
+    assert sorted(int(q.id) for fold in folds for q in fold.test) == [*range(23)]
+    assert all(len({q.id for q in fold.train + fold.dev + fold.test}) == 23 for fold in folds)
+    with pytest.raises(UserError, match="past the last fold"):
+        splits(data_train=path, data_fold=5)
+    with pytest.raises(UserError, match="but this one is named"):
+        splits(data_train=path, data_test=path, data_fold=1)
+
+
 def test_copa_splits(real_data):
     dev, test, whole = (real_data / f"copa/copa-{name}.xml" for name in ("dev", "test", "all"))
     official = splits(data_train=dev, data_test=test).report["splits"]

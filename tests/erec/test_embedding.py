@@ -15,6 +15,7 @@ from scipy.special import expit
 from coins_jax.core.errors import Stopped, UserError
 from coins_jax.core.parallel import hosts
 from erec_jax.graph import deepwalk, skipgram
+from erec_jax.graph.association import cause_and_effect_vectors
 from erec_jax.graph.edges import from_edges
 from erec_jax.graph.embedding import embed
 from erec_jax.graph.settings import Embedding
@@ -99,6 +100,29 @@ def test_a_seed_fixes_the_vectors_and_two_hubs_leaves_come_apart(settings):
     assert abs(first.vectors - other.vectors).max() > 0.01
     a, b = (first.vectors[[first.row(f"{hub}{n}") for n in range(40)]] for hub in "ab")
     assert (a @ a.T).min() > (a @ b.T).max()
+
+
+@given(st.lists(st.tuples(*[st.sampled_from("abcdef")] * 2, st.integers(1, 50)), min_size=1))
+def test_at_full_rank_a_cause_times_an_effect_is_their_information(edges):
+    weights = graph_of(*edges).weights
+    seen = weights.toarray()
+    expected, usual = np.outer(seen.sum(1), seen.sum(0)) / seen.sum(), np.median(seen[seen > 0])
+    causes, effects = cause_and_effect_vectors(weights, 15, np.random.default_rng(0))
+    want = np.log((seen + usual) / (expected + usual)).clip(0)
+    np.testing.assert_allclose(causes @ effects[:, :7].T, want, atol=1e-5)
+
+
+def test_svd_tells_cause_from_effect_where_no_edge_says_so():
+    # Three groups in a ring, each of which leads to the next, with half of those edges known.
+    rng, group = np.random.default_rng(0), np.arange(60) % 3
+    leads = (group[:, None] + 1) % 3 == group
+    known = leads & (rng.random(leads.shape) < 0.5)
+    graph = graph_of(*((f"{a:02}", f"{b:02}", 1) for a, b in np.argwhere(known)))
+    settings = Embedding(algorithm="svd", width=6)
+    vectors = embed(graph, settings, 0).vectors
+    links = vectors[:, :3] @ vectors[:, 3:].T
+    assert (links > links.T + 0.4)[leads & ~known].all()
+    np.testing.assert_array_equal(vectors, embed(graph, settings, 0).vectors)
 
 
 def test_line_draws_edges_by_weight_and_negatives_by_degree(monkeypatch):

@@ -61,6 +61,11 @@ def test_verb_f1_on_a_treebank(real_data, tagger, least):
     assert verb_f1(real_data, tagger) >= least
 
 
+def test_words_are_events_unless_they_are_names_or_only_grammar():
+    (found,) = find_events(["The roads were wet, so Ann had dropped 3 cups."], "words")
+    assert [event.lemma for event in found] == ["road", "wet", "drop", "cup"]
+
+
 def test_a_missing_spacy_model_is_told_how_to_install(monkeypatch):
     monkeypatch.setattr(events, "SPACY_MODEL", "no_such_model")
     with pytest.raises(UserError, match="spacy download no_such_model"):

@@ -1,14 +1,20 @@
 """Events must count: on a task that only the graph can solve, and in what explains a choice."""
 
+import dataclasses
 import json
 
 import invented_verbs
 import numpy as np
 import pytest
+from erec_references import WITH_EVENTS
+from flax import nnx
 from runs import read
 
 import erec_jax
 import erec_jax.cli
+from coins_jax.core.nn.layers import Dropout
+from erec_jax.graph.vectors import unit_rows
+from erec_jax.models.bert import EventStream, Fusion
 from erec_jax.pipeline.explanations import leanings
 
 
@@ -35,6 +41,28 @@ def trained(task):
 def test_trained_vectors_solve_it_and_random_ones_do_not(task, trained):
     assert trained[0] >= 85
     assert train(task, "random", "random") < 60
+
+
+def test_a_new_stream_shows_the_cosine_to_a_linear_reader():
+    """So the paper's model, which has no links, has a gradient towards it."""
+    rng, width = np.random.default_rng(0), 128
+    config = dataclasses.replace(WITH_EVENTS, layers=12, event_width=width)
+    fusions = [Fusion(config, layer, nnx.Rngs(layer)) for layer in range(5, 11)]
+    first, other = unit_rows(rng.normal(size=(2 * 400, width))).reshape(2, 400, width)
+    # Each premise comes twice: with a near event, and with a far one.
+    first = first[::2].repeat(2, 0)
+    second = unit_rows(first + np.tile([0.3, 2], 200)[:, None] * other)
+    stream = EventStream(
+        states=np.stack([0 * first, first, second], 1),
+        placing=np.tile(np.eye(3, dtype="f"), (400, 1, 1)),
+        mask=np.ones((400, 3, 3), bool),
+        links=np.zeros((400, 3, 3), "f"),
+    )
+    for fusion in fusions:
+        _, stream = fusion(rng.normal(size=(400, 3, config.inner_width)), stream, Dropout())
+    states = np.asarray(stream.states[:, 1:].sum(1))
+    leads = states[::2] - states[1::2]
+    assert np.mean(leads[100:] @ leads[:100].mean(0) > 0) > 0.85
 
 
 def test_a_model_keeps_its_links(task, trained):

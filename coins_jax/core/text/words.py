@@ -41,6 +41,7 @@ def base_form(word: str) -> str:
     return lemma(lowered, "VERB", guess=False) or lemma(lowered, "NOUN", guess=False) or lowered
 
 
+@functools.lru_cache(maxsize=2**16)
 def content_word(word: str) -> str:
     """Its base form, or nothing for a word that only holds a sentence together."""
     base = base_form(word)
