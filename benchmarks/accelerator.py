@@ -43,7 +43,7 @@ def values(scratch: Path) -> dict[str, Any]:
 
     def trainer_in(dtype: str) -> Trainer:
         inputs = Inputs(scratch, changes={"dtype": dtype}, shape=GPT2Config(**TOY))
-        method, _ = inputs.gpt2()
+        method, _ = inputs.coins()
         items = train_coins.joint_items(inputs, method)
         return method.backbones.trainer(items, items[:1], method.settings.training, 0)
 

@@ -28,7 +28,7 @@ PROMPTS, NEW_TOKENS, STORIES = 32, 24, 64
 
 
 def beam(inputs: Inputs) -> Contest:
-    method, params = inputs.gpt2()
+    method, params = inputs.coins()
     sequencer, width = method.sequencer, method.settings.limits.beam
     # With a token that GPT-2 never writes as the end, every sequence runs to the limit.
     marks = dataclasses.replace(sequencer.marks, end=sequencer.marks.eos)
@@ -59,7 +59,9 @@ def beam(inputs: Inputs) -> Contest:
         return Work(tokens, generated).forward_flops(method.shapes())
 
     def settings() -> Mapping[str, Runner]:
-        found = searches.settings(peers.torch_gpt2(method.backbones.config, params), inputs.scratch)
+        found = searches.settings(
+            peers.torch_model(method.backbones.config, params), inputs.scratch
+        )
         return {name: functools.partial(peer, each) for name, each in found.items()}
 
     ours = functools.partial(search, limit=NEW_TOKENS - 1)
@@ -108,7 +110,7 @@ def recursion(inputs: Inputs, count: int = 0) -> Contest:
         if method.settings.recipe != "paper":
             raise UserError("the peer follows the paper's recipe; name a --model of recipe=paper")
     else:
-        (method, random), params = inputs.gpt2(), lambda name: random
+        (method, random), params = inputs.coins(), lambda name: random
         method.models = (method.backbones.config.for_decoding(random),) * 2
 
     is_long = count > 1 and DEVICE == "cpu"
@@ -144,7 +146,7 @@ def recursion(inputs: Inputs, count: int = 0) -> Contest:
     def settings() -> Mapping[str, Runner]:
         rule, sentence = (
             searches.settings(
-                peers.torch_gpt2(method.backbones.config, params(name)), inputs.scratch
+                peers.torch_model(method.backbones.config, params(name)), inputs.scratch
             )
             for name in method.model_names
         )

@@ -25,6 +25,7 @@ from coins_jax.inputs.vocabulary import Vocabulary
 from coins_jax.layouts import Limits
 from coins_jax.methods.base import Method
 from coins_jax.models import pretrained
+from coins_jax.models.backbone import BackboneConfig
 from coins_jax.settings import Choice, StoryTraining
 
 DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
@@ -74,8 +75,8 @@ class Inputs:
     trained: epath.Path | None = None
     # Changes to `SETTINGS`.
     changes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    # The stand-in for GPT-2.
-    shape: GPT2Config = GPT2Config(50_264)  # noqa: RUF009
+    # The stand-in for the published model.
+    shape: BackboneConfig = GPT2Config(50_264)  # noqa: RUF009
 
     @property
     def data(self) -> Path | None:
@@ -89,7 +90,7 @@ class Inputs:
         found = read_stories(self.path("nsc/test_MASK_baseline.txt", SAMPLE / "train.csv"))
         return at_least(4096, (with_task_gap(story, "nsc") for story in found))
 
-    def gpt2(self) -> tuple[Method, PyTree]:
+    def coins(self) -> tuple[Method, PyTree]:
         """COINS with the default settings, and the parameters that it would start from."""
         settings = types.SimpleNamespace(**{**SETTINGS, **self.changes})
         create = functools.partial(methods.create, epath.Path(self.scratch), settings)

@@ -1,4 +1,4 @@
-"""This project's parameters inside PyTorch's GPT-2, and what PyTorch's rows share."""
+"""This project's parameters inside PyTorch's models, and what PyTorch's rows share."""
 
 import functools
 import timeit
@@ -11,18 +11,24 @@ from inputs import DEVICE
 from jaxtyping import PyTree
 
 from coins_jax import layouts
-from coins_jax.gpt2 import GPT2Config
 from coins_jax.models import pretrained
+from coins_jax.models.backbone import BackboneConfig
+from coins_jax.models.peft import to_peft
 
 
-def torch_gpt2(config: GPT2Config, params: PyTree) -> transformers.GPT2LMHeadModel:
-    model = transformers.GPT2LMHeadModel(
-        transformers.GPT2Config(**pretrained.published_config(config))
+def torch_model(config: BackboneConfig, params: PyTree) -> torch.nn.Module:
+    """With a rank, `params` are the base, and PEFT puts new adapters of that rank on it."""
+    published = transformers.AutoConfig.for_model(**pretrained.published_config(config))
+    model = transformers.AutoModelForCausalLM.from_config(published, dtype=torch.float32)
+    prefix, tensors = config.hub_prefix, config.to_tensors(params)
+    model.base_model.load_state_dict(
+        {name.removeprefix(prefix): torch.tensor(array) for name, array in tensors.items()}
     )
-    tensors = config.to_tensors(params)
-    model.transformer.load_state_dict(
-        {name.removeprefix("transformer."): torch.tensor(array) for name, array in tensors.items()}
-    )
+    if config.rank:
+        import peft
+
+        options, _ = to_peft(config, params, {"model": "base"})
+        model = peft.inject_adapter_in_model(peft.LoraConfig(**options), model)
     return model.to(DEVICE)
 
 

@@ -56,7 +56,7 @@ def loss(inputs: Inputs) -> dict[str, Any]:
     """Plain GPT-2's mean training loss over the last ten steps, under the same dropout masks."""
     found = {}
     for dtype in DTYPES:
-        method, params = dataclasses.replace(inputs, changes={"dtype": dtype}).gpt2()
+        method, params = dataclasses.replace(inputs, changes={"dtype": dtype}).coins()
         stories = inputs.stories[: STEPS * method.settings.training.batch_size]
         plain = PlainGPT2(method.settings, method.sequencer, method.backbones)
         items = [{"model": [[plain.pair(story)]]} for story in stories]

@@ -20,6 +20,7 @@ ROWS = {
     "recursion": "decoding",
     "recursion_one": "decoding",
     "train_coins": "train_coins",
+    "train_adapter": "train_coins",
     "train_erec": "encoder",
     "predict_erec": "encoder",
     "deepwalk": "graphs",

@@ -13,13 +13,19 @@ from contest import STEPS, Contest, Runner, in_rounds, steps_of
 from inputs import DEVICE, Inputs, at_least
 
 from coins_jax import layouts
+from coins_jax.core.configs import Adapters
+from coins_jax.core.nn import parameters
 from coins_jax.core.training.batching import batch_indices, windows
+from coins_jax.core.training.trainer import Trainer
 from coins_jax.data.glucose import read_annotations
 from coins_jax.data.splits import SAMPLE
 from coins_jax.inputs.sequences import Item
 from coins_jax.layouts import PAD
 from coins_jax.methods.base import Method
+from coins_jax.models.llama import LlamaConfig
 from coins_jax.packing import Example, Pair
+
+SMOLLM2 = LlamaConfig(49_160, layers=32, width=960, heads=15, inner_width=2560, kv_heads=5)
 
 
 def joint_items(inputs: Inputs, method: Method) -> list[Item]:
@@ -31,12 +37,20 @@ def joint_items(inputs: Inputs, method: Method) -> list[Item]:
 
 
 def train_coins(inputs: Inputs, batch_size: int = 0) -> Contest:
-    method, params = inputs.gpt2()
+    method, params = inputs.coins()
     training, names = method.settings.training, ("rule", "sentence")
     training = dataclasses.replace(training, batch_size=batch_size or training.batch_size)
     items = joint_items(inputs, method)
-    trainer = method.backbones.trainer(items, items[:1], training, 0)
-    state = trainer.start(dict.fromkeys(names, params))
+    config, trainer = (
+        method.backbones.config,
+        method.backbones.trainer(items, items[:1], training, 0),
+    )
+    trained = parameters.initialise(config.module, config, 0, params)
+    params = parameters.overlay(params, trained)
+    # There is no workdir to name the frozen weights.
+    base = jax.device_put(parameters.select(params, parameters.frozen(config.shapes)))
+    trainer = Trainer(trainer.task, trainer.models, trainer.hardware, lambda _: base)
+    state = trainer.start(dict.fromkeys(names, trained))
 
     def examples(step: int, name: str) -> list[Example]:
         chosen = batch_indices(len(items), training.batch_size, 0, step)
@@ -48,7 +62,7 @@ def train_coins(inputs: Inputs, batch_size: int = 0) -> Contest:
         return losses.values()
 
     def settings() -> Mapping[str, Runner]:
-        models = {name: peers.torch_gpt2(method.backbones.config, params).train() for name in names}
+        models = {name: peers.torch_model(config, params).train() for name in names}
         nll = peers.compiled(_nll)
         optimizers = {
             name: torch.optim.Adam(model.parameters(), training.learning_rate, fused=True)
@@ -91,6 +105,11 @@ def train_coins(inputs: Inputs, batch_size: int = 0) -> Contest:
     )
 
 
+def train_adapter(inputs: Inputs) -> Contest:
+    changes = {"model": "HuggingFaceTB/SmolLM2-360M", "adapters": Adapters(rank=16)}
+    return train_coins(dataclasses.replace(inputs, changes=changes, shape=SMOLLM2))
+
+
 def _tensors(pairs: Sequence[Pair]) -> list[torch.Tensor]:
     """Tokens, and the places and labels of targets. Padding on the right needs no mask."""
     tokens = layouts.stack([np.concatenate(pair)[:-1] for pair in pairs]).clip(0)
@@ -102,6 +121,6 @@ def _nll(
     model: torch.nn.Module, tokens: torch.Tensor, places: torch.Tensor, labels: torch.Tensor
 ) -> torch.Tensor:
     """The peer too takes logits only at targets."""
-    states = model.transformer(tokens, use_cache=False).last_hidden_state
+    states = model.base_model(tokens, use_cache=False).last_hidden_state
     logits = model.lm_head(states.flatten(0, 1)[places])
     return torch.nn.functional.cross_entropy(logits, labels, reduction="sum")

@@ -20,7 +20,6 @@ from erec_jax.data.questions import read_questions, require_answers
 from erec_jax.data.records import Question
 from erec_jax.graph.vectors import read_vectors
 from erec_jax.pipeline import evaluation, explanations
-from erec_jax.pipeline.origin import trained_pairs
 from erec_jax.pipeline.prediction import Prediction, Predictor
 from erec_jax.pipeline.workdir import history
 
@@ -103,6 +102,9 @@ def neighbours(source: Path, verbs: Sequence[str], count: int) -> dict[str, Any]
 
 
 def evaluate(model: Path, source: str | None, dtype: Dtype | None) -> dict[str, Any]:
+    # It brings in the graph's libraries, which `predict` need not wait for.
+    from erec_jax.pipeline.origin import trained_pairs
+
     predictor = Predictor.load(model, dtype)
     questions = list(read_questions(source or stages.test_set(model), predictor.setup.task))
     require_answers(questions)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from tokenizers import BertWordPieceTokenizer, Tokenizer
 
 from coins_jax.core.errors import UserError
+from coins_jax.core.text.words import _parser
 from erec_jax.data import events
 from erec_jax.data.events import find_events
 from erec_jax.data.records import Question
@@ -59,6 +60,13 @@ def test_any_text_gives_spans_of_whole_words_in_order(text):
 )
 def test_verb_f1_on_a_treebank(real_data, tagger, least):
     assert verb_f1(real_data, tagger) >= least
+
+
+@given(st.lists(st.sampled_from(["She", "walks", "Zorb", "zorbed", "3.5", "n't", "Drop", "."])))
+def test_the_tagger_alone_tags_as_textblob_does(words):
+    from textblob.en import parser
+
+    assert _parser().find_tags(words) == parser.find_tags(words)
 
 
 def test_words_are_events_unless_they_are_names_or_only_grammar():

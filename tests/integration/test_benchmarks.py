@@ -11,6 +11,7 @@ from run import ROWS
 from runs import Process
 
 from coins_jax.core import config_files
+from coins_jax.models.llama import LlamaConfig
 from coins_jax.settings import Settings
 
 SMALL = {"layers": 2, "width": 32, "heads": 2, "inner_width": 64}
@@ -27,6 +28,7 @@ def test_a_row_runs_on_stand_ins(name, tmp_path, monkeypatch):
     monkeypatch.delenv("COINS_JAX_DATA", raising=False)
     monkeypatch.setattr(encoder, "BertConfig", functools.partial(encoder.BertConfig, **SMALL))
     monkeypatch.setattr("decoding.STORIES", 2)
+    monkeypatch.setattr("train_coins.SMOLLM2", LlamaConfig(4096, **SMALL, kv_heads=1, head_size=16))
     monkeypatch.setattr(graphs, "EDGES", 1000)
     for side in ("OURS", "GENSIM"):
         monkeypatch.setattr(

@@ -1,9 +1,12 @@
-"""English words and their lemmas, by TextBlob's tagger and LemmInflect. Both are slow to import."""
+"""English words and their lemmas, by TextBlob's tagger and LemmInflect. They load on first use."""
 
 import functools
+import importlib.metadata
+import importlib.util
 import re
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 Part = Literal["VERB", "NOUN"]
 
@@ -48,10 +51,19 @@ def content_word(word: str) -> str:
     return base if word.isalnum() and STOP_WORDS.isdisjoint((word.lower(), base)) else ""
 
 
+@functools.cache
+def _parser() -> Any:
+    """TextBlob's tagger without the package around it, which takes seconds to import NLTK."""
+    folder = Path(str(importlib.metadata.distribution("textblob").locate_file("textblob")))
+    spec = importlib.util.spec_from_file_location("textblob_text", folder / "_text.py")
+    assert spec and spec.loader
+    spec.loader.exec_module(text := importlib.util.module_from_spec(spec))
+    return text.Parser(text.Lexicon(path=str(folder / "en/en-lexicon.txt")), language="en")
+
+
 def lemmas(words: Sequence[str], *, nouns: bool = False) -> Iterator[tuple[int, str]]:
     """The position and the lemma of each verb of a text and, if wanted, of each noun."""
-    from textblob.en import parser
-
+    parser = _parser()
     lowered = [word.lower() for word in words]
     previous = [".", *lowered]
     # A capital that only starts a sentence, or shouts, marks no name.
