@@ -20,11 +20,11 @@ from ml_collections import ConfigDict
 def get_config(preset=""):
     config = ConfigDict(dict(system="erec", title="50% & more", against="BERT"))
     config.columns = [("accuracy", "Accuracy")]
-    config.inputs = {"graph": ""}
+    config.inputs = {"graph": "", "few": "9"}
     config.rows = [
         dict(name="BERT", settings={"method": "bert"}, published=[75.4]),
         dict(name="=Causal | BERT", settings={"method": "causal_bert"}),
-        dict(name="Fewer questions", settings={"method": "bert", "data.max_test": 9}),
+        dict(name="Fewer questions", settings={"method": "bert", "data.max_test": "$few"}),
         dict(name="Broken", settings={"model": "/no/such/model"}),
         dict(name="Own graph", settings={"data.graph": "$graph"}),
         dict(name="People", published=[100]),

@@ -195,7 +195,9 @@ def _departures(
     """Where the data's sizes and the settings are not the paper's."""
     changes = collections.defaultdict(list)
     for row in (row for row in plan.rows if row.name in runs):
-        run, paper = runs[row.name][0], resolve(f"{plan.system}:paper", {**(row.settings or {})})
+        # A job has the row's settings with the table's inputs filled in.
+        own = {key: plan.jobs[row.name][0].overrides[key] for key in row.settings or ()}
+        run, paper = runs[row.name][0], resolve(f"{plan.system}:paper", own)
         for split, size in plan.paper_sizes.items():
             if _size(run, split) != size:
                 changes[f"{split} set of {_size(run, split):,} ({size:,})"].append(row.name)
