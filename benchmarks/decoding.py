@@ -5,18 +5,18 @@ import functools
 import itertools
 from collections.abc import Mapping, Sequence
 
+import foretelling
 import numpy as np
-import peers
 import searches
 from contest import TRIAL, Contest, Runner
-from inputs import DEVICE, Inputs
+from inputs import DEVICE, SETTINGS, SMOLLM2, Inputs
 from searches import Search
 from tqdm import tqdm
 
 from coins_jax import layouts, methods
-from coins_jax.core.errors import UserError
 from coins_jax.core.nn.work import Work
 from coins_jax.core.training.batching import map_in_batches
+from coins_jax.core.workflow.hub import STARTER
 from coins_jax.data.records import RELATIONS, Story
 from coins_jax.decoding import rules
 from coins_jax.inputs.sequences import Sequencer, View
@@ -59,9 +59,7 @@ def beam(inputs: Inputs) -> Contest:
         return Work(tokens, generated).forward_flops(method.shapes())
 
     def settings() -> Mapping[str, Runner]:
-        found = searches.settings(
-            peers.torch_model(method.backbones.config, params), inputs.scratch
-        )
+        found = searches.settings(method.backbones.config, params, inputs.scratch)
         return {name: functools.partial(peer, each) for name, each in found.items()}
 
     ours = functools.partial(search, limit=NEW_TOKENS - 1)
@@ -107,11 +105,12 @@ def recursion(inputs: Inputs, count: int = 0) -> Contest:
     if inputs.data:
         method = methods.load(inputs.trained)
         params = method.params
-        if method.settings.recipe != "paper":
-            raise UserError("the peer follows the paper's recipe; name a --model of recipe=paper")
     else:
         (method, random), params = inputs.coins(), lambda name: random
         method.models = (method.backbones.config.for_decoding(random),) * 2
+
+    if method.settings.recipe != "paper":
+        return foretelling.contest(inputs, method, params, count)
 
     is_long = count > 1 and DEVICE == "cpu"
     written: dict[int, list[Completion]] = {}
@@ -145,9 +144,7 @@ def recursion(inputs: Inputs, count: int = 0) -> Contest:
 
     def settings() -> Mapping[str, Runner]:
         rule, sentence = (
-            searches.settings(
-                peers.torch_model(method.backbones.config, params(name)), inputs.scratch
-            )
+            searches.settings(method.backbones.config, params(name), inputs.scratch)
             for name in method.model_names
         )
 
@@ -175,3 +172,13 @@ def recursion(inputs: Inputs, count: int = 0) -> Contest:
 
 def recursion_one(inputs: Inputs) -> Contest:
     return recursion(inputs, 1)
+
+
+def starter(inputs: Inputs, count: int = 0) -> Contest:
+    changes = {"recipe": "foretell", "limits": dataclasses.replace(SETTINGS["limits"], rules=32)}
+    shipped = dataclasses.replace(inputs, trained=STARTER, changes=changes, shape=SMOLLM2)
+    return recursion(shipped, count)
+
+
+def starter_one(inputs: Inputs) -> Contest:
+    return starter(inputs, 1)

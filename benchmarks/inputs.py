@@ -26,9 +26,11 @@ from coins_jax.layouts import Limits
 from coins_jax.methods.base import Method
 from coins_jax.models import pretrained
 from coins_jax.models.backbone import BackboneConfig
+from coins_jax.models.llama import LlamaConfig
 from coins_jax.settings import Choice, StoryTraining
 
 DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
+SMOLLM2 = LlamaConfig(49_160, layers=32, width=960, heads=15, inner_width=2560, kv_heads=5)
 
 
 # What the benchmarks read of configs/coins.py, which cannot be loaded without ml_collections.

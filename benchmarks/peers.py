@@ -16,14 +16,19 @@ from coins_jax.models.backbone import BackboneConfig
 from coins_jax.models.peft import to_peft
 
 
-def torch_model(config: BackboneConfig, params: PyTree) -> torch.nn.Module:
-    """With a rank, `params` are the base, and PEFT puts new adapters of that rank on it."""
+def merged_model(config: BackboneConfig, params: PyTree) -> torch.nn.Module:
     published = transformers.AutoConfig.for_model(**pretrained.published_config(config))
     model = transformers.AutoModelForCausalLM.from_config(published, dtype=torch.float32)
     prefix, tensors = config.hub_prefix, config.to_tensors(params)
     model.base_model.load_state_dict(
         {name.removeprefix(prefix): torch.tensor(array) for name, array in tensors.items()}
     )
+    return model.to(DEVICE)
+
+
+def torch_model(config: BackboneConfig, params: PyTree) -> torch.nn.Module:
+    """With a rank, `params` are the base, and PEFT puts new adapters of that rank on it."""
+    model = merged_model(config, params)
     if config.rank:
         import peft
 

@@ -19,6 +19,8 @@ ROWS = {
     "beam": "decoding",
     "recursion": "decoding",
     "recursion_one": "decoding",
+    "starter": "decoding",
+    "starter_one": "decoding",
     "train_coins": "train_coins",
     "train_adapter": "train_coins",
     "train_erec": "encoder",
@@ -67,7 +69,7 @@ def main() -> None:
     parser.add_argument("--only", choices=ROWS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
-        "--model", type=parsing.path, default="runs/coins", help="a COINS of recipe=paper"
+        "--model", type=parsing.path, default="runs/coins", help="the COINS of `recursion`"
     )
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()

@@ -7,6 +7,7 @@ import os
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import peers
@@ -14,32 +15,50 @@ import torch
 import transformers
 from inputs import DEVICE
 
+from coins_jax.core.nn.parameters import Params
 from coins_jax.core.training.batching import windows
 from coins_jax.layouts import Tokens
+from coins_jax.models.backbone import BackboneConfig
 
 # (prompts, beam, most tokens, end token, banned tokens) -> the best output, without the end token.
 Search = Callable[[Sequence[Tokens], int, int, int, Sequence[int]], list[Tokens]]
 WITH_GENERATE = DEVICE == "cuda"
 
 
-def settings(model: transformers.GPT2LMHeadModel, scratch: Path) -> dict[str, Search]:
-    return _pytorch(model.eval()) if WITH_GENERATE else _ctranslate2(model, scratch)
+def settings(config: BackboneConfig, params: Params, scratch: Path) -> dict[str, Search]:
+    model = peers.merged_model(config, params).eval()
+    return _pytorch(model) if WITH_GENERATE else _ctranslate2(model, scratch, weights(config))
 
 
-def _ctranslate2(model: transformers.GPT2LMHeadModel, scratch: Path) -> dict[str, Search]:
+def weights(config: BackboneConfig) -> str:
+    """The peer's are integers if ours are."""
+    return "int8" if config.int8 else "float32"
+
+
+def generators(model: transformers.PreTrainedModel, scratch: Path, kind: str) -> dict[str, Any]:
+    """The model in CTranslate2 with weights of this `kind`. Each token's name is its id."""
     import ctranslate2
-    from ctranslate2.converters.transformers import GPT2Loader
+    from ctranslate2.converters.transformers import GPT2Loader, LlamaLoader
 
+    loader = {"gpt2": GPT2Loader, "llama": LlamaLoader}[model.config.model_type]
     with torch.no_grad():
-        spec, folder = GPT2Loader().get_model_spec(model), tempfile.mkdtemp(dir=scratch)
-    # Each token's name is its id.
+        spec, folder = loader().get_model_spec(model), tempfile.mkdtemp(dir=scratch)
     spec.register_vocabulary(list(map(str, range(model.config.vocab_size))))
     spec.config.bos_token = spec.config.eos_token = spec.config.unk_token = "0"
+    spec.config.layer_norm_epsilon = getattr(model.config, "rms_norm_eps", None)
     spec.validate()
-    spec.optimize(quantization="float32")
+    spec.optimize(quantization=kind)
     spec.save(folder)
     cores = len(os.sched_getaffinity(0))
+    return {
+        "one worker": ctranslate2.Generator(folder, inter_threads=1, intra_threads=cores),
+        "a worker a core": ctranslate2.Generator(folder, inter_threads=cores, intra_threads=1),
+    }
 
+
+def _ctranslate2(
+    model: transformers.GPT2LMHeadModel, scratch: Path, kind: str
+) -> dict[str, Search]:
     def search(generator, size, prompts, beam, limit, end, banned):
         results = generator.generate_batch(
             [list(map(str, prompt)) for prompt in prompts],
@@ -54,12 +73,12 @@ def _ctranslate2(model: transformers.GPT2LMHeadModel, scratch: Path) -> dict[str
         )
         return [np.array(result.sequences_ids[0], np.int32) for result in results]
 
-    whole = ctranslate2.Generator(folder, inter_threads=1, intra_threads=cores)
-    apart = ctranslate2.Generator(folder, inter_threads=cores, intra_threads=1)
+    found = generators(model, scratch, kind)
     return {
-        "CTranslate2, one worker, batches of 16": functools.partial(search, whole, 16),
-        "CTranslate2, a worker a core, batches of 8": functools.partial(search, apart, 8),
-        "CTranslate2, a worker a core, batches of 16": functools.partial(search, apart, 16),
+        f"CTranslate2, {kind}, {workers}, batches of {size}": functools.partial(
+            search, found[workers], size
+        )
+        for workers, size in (("one worker", 16), ("a worker a core", 8), ("a worker a core", 16))
     }
 
 

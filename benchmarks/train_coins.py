@@ -10,7 +10,7 @@ import numpy as np
 import peers
 import torch
 from contest import STEPS, Contest, Runner, in_rounds, steps_of
-from inputs import DEVICE, Inputs, at_least
+from inputs import DEVICE, SMOLLM2, Inputs, at_least
 
 from coins_jax import layouts
 from coins_jax.core.configs import Adapters
@@ -22,10 +22,7 @@ from coins_jax.data.splits import SAMPLE
 from coins_jax.inputs.sequences import Item
 from coins_jax.layouts import PAD
 from coins_jax.methods.base import Method
-from coins_jax.models.llama import LlamaConfig
 from coins_jax.packing import Example, Pair
-
-SMOLLM2 = LlamaConfig(49_160, layers=32, width=960, heads=15, inner_width=2560, kv_heads=5)
 
 
 def joint_items(inputs: Inputs, method: Method) -> list[Item]:

@@ -73,6 +73,7 @@ def story_task(
     seed: int,
     work: Callable[[PyTree], Work],
     dtype: str,
+    int8: bool = False,
     rows_an_item: int = 1,
     cpu_rows: int = 1,
 ) -> trainer.Task:
@@ -98,6 +99,7 @@ def story_task(
         seed=seed,
         work=work,
         dtype=dtype,
+        int8=int8,
         cpu_rows=cpu_rows,
     )
 
@@ -143,5 +145,6 @@ def language_task(
         seed=seed,
         work=lambda rows: rows.work,
         dtype=config.dtype,
+        int8=config.int8,
         rows_an_item=max(len(part) for item in train for part in item.values()),
     )

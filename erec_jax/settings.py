@@ -126,5 +126,6 @@ LAST_STAGE = (
         if field.name != "held_out"
     ),
 )
+CHOICES = "data.choices", "data.max_choices"
 # Those that matter to no stage before the intermediate one.
-CHOICE_STAGES = (*LAST_STAGE, "intermediate", "keep_head", "data.choices", "data.max_choices")
+CHOICE_STAGES = (*LAST_STAGE, "intermediate", "keep_head", *CHOICES)

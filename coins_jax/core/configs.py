@@ -35,7 +35,7 @@ Count = typing.Annotated[int, Range(0, 2**31)]
 Amount = typing.Annotated[float, Range(0, 1e9)]
 Share = typing.Annotated[float, Range(0, 1)]
 Name = typing.Annotated[str, str.lower]
-Dtype = typing.Literal["auto", "float32", "bfloat16"]
+Dtype = typing.Literal["auto", "float32", "bfloat16", "int8"]
 
 
 @dataclasses.dataclass(frozen=True)

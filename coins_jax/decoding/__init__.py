@@ -15,7 +15,7 @@ from coins_jax.decoding.cache import (
     Cache,
     Lanes,
     Merged,
-    append_to_lanes,
+    Reader,
     capacity,
     read_prompts,
 )
@@ -78,7 +78,7 @@ def generate(
     room = capacity(model.config, prompts.shape[1] + lanes.extra, lanes.width * beam, limit)
     merged, entries = Merged.of(prompts, lanes, room), jnp.arange(room)
     # Every row's new entries follow the longest prompt.
-    offset = merged.lengths.max()
+    offset, reader = merged.lengths.max(), Reader(model)
 
     def step(
         rows: Int[Array, " tile"],
@@ -93,7 +93,7 @@ def generate(
         real = (rows < len(prompts))[:, None, None]
         ancestors = ancestors & real | (entries == places[..., None])
         inputs = tokens, positions, places, ancestors
-        states, cache = append_to_lanes(model, cache, rows, lanes.width, *inputs)
+        states, cache = reader.append_to_lanes(cache, rows, lanes.width, *inputs)
         log_probs = head(rows, states) if head else jax.nn.log_softmax(model.logits(states))
         return log_probs, ancestors, cache
 
@@ -102,7 +102,7 @@ def generate(
         first=prompts[jnp.arange(len(prompts)), cached],
         active=lengths > 0,
         state=merged.of_each_lane,
-        cache=read_prompts(model, merged)[0],
+        cache=read_prompts(reader, merged)[0],
         tile=_tile(len(prompts), beam, lanes) if in_tiles() else None,
     )
     unwanted = [*banned, *(token for token in marks.added if not (rules and token == marks.rule))]

@@ -6,6 +6,7 @@ when beams are reordered. A row's arithmetic does not depend on the rows beside 
 of one story can be lanes of one row, which holds what they start with only once.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -15,12 +16,14 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from coins_jax import layouts
+from coins_jax.core.nn import stacks
 from coins_jax.core.nn.layers import Dropout
 from coins_jax.core.training.batching import round_up
-from coins_jax.decoding.storage import Entries, in_tiles, storage_for
+from coins_jax.decoding.storage import Entries, Storage, in_tiles, storage_for
 from coins_jax.layouts import PAD
 from coins_jax.models.backbone import Backbone, BackboneConfig, Context, Heads
 
+# Keys and values: of each layer or, on a CPU, of all in one pair.
 Cache = list[tuple[Entries, Entries]]
 
 # Prompt tokens of one row that are read together, on a CPU and on an accelerator.
@@ -79,51 +82,71 @@ def capacity(config: BackboneConfig, prompt: int, beam: int, limit: int) -> int:
     return round_up(prompt + beam * (limit + 1), storage_for(config).chunk)
 
 
-def append(
-    model: Backbone,
-    cache: Cache,
-    rows: Int[Array, " tile"],
-    tokens: Int[Array, "tile length"],
-    positions: Int[Array, "tile length"],
-    places: Int[Array, "#tile length"],
-    visible: Bool[Array, "tile length entries"],
-) -> tuple[Float[Array, "tile length width"], Cache]:
-    """Runs `tokens`, which are cached at `places` of `rows` and see the entries `visible`."""
-    storage = storage_for(model.config)(model.config.dtype, rows, places, visible)
+class Reader:
+    """Runs tokens through a model and its cache. It is made inside jit, before any loop."""
 
-    # Jitted so that it is traced once for all layers, which saves each command seconds.
-    @jax.jit
-    def through(block: Any, x: Array, entries: Sequence[Entries]) -> tuple[Array, tuple]:
-        def attend(query: Heads, key: Heads, value: Heads) -> Heads:
-            nonlocal entries
-            entries = [*map(storage.write, entries, (key, value))]
-            return storage.attend(query, *entries)
+    def __init__(self, model: Backbone):
+        self.model, self.config = model, model.config
+        # On an accelerator each branch would wait for the host, so its layers are unrolled.
+        self.block = stacks.stack(list(model.blocks)) if in_tiles() else None
 
-        return block(x, Context(positions, attend, Dropout())), tuple(entries)
+    def empty(self, rows: int, entries: int) -> Cache:
+        pair = (storage_for(self.config).empty(self.config, rows, entries),) * 2
+        return [pair] * (1 if self.block else self.config.layers)
 
-    x, cache = model.embed(jnp.maximum(tokens, 0), positions, Dropout()), list(cache)
-    for layer, block in enumerate(model.blocks):
-        x, cache[layer] = through(block, x, cache[layer])
-    return model.final_norm(x), cache
+    def append(
+        self,
+        cache: Cache,
+        rows: Int[Array, " tile"],
+        tokens: Int[Array, "tile length"],
+        positions: Int[Array, "tile length"],
+        places: Int[Array, "#tile length"],
+        visible: Bool[Array, "tile length entries"],
+    ) -> tuple[Float[Array, "tile length width"], Cache]:
+        """Runs `tokens`, which are cached at `places` of `rows` and see the entries `visible`."""
+        model, count = self.model, cache[0][0].shape[1 if self.block else 0]
+        storage = storage_for(self.config)(self.config.dtype, rows, places, visible, count)
 
+        def through(storage: Storage, block: Any, x: Array, entries: Sequence[Entries]) -> tuple:
+            def attend(query: Heads, key: Heads, value: Heads) -> Heads:
+                nonlocal entries
+                entries = [*map(storage.write, entries, (key, value))]
+                return storage.attend(query, *entries)
 
-def append_to_lanes(
-    model: Backbone, cache: Cache, rows: Int[Array, " tile"], lanes: int, *inputs: Array
-) -> tuple[Float[Array, "tile length width"], Cache]:
-    """As `append`, where `rows` counts lanes. An accelerator has them all, in their order."""
-    if in_tiles():
-        return append(model, cache, rows // lanes, *inputs)
-    joined = (each.reshape(-1, lanes * each.shape[1], *each.shape[2:]) for each in inputs)
-    states, cache = append(model, cache, rows[::lanes], *joined)
-    return states.reshape(len(rows), -1, states.shape[2]), cache
+            return block(x, Context(positions, attend, Dropout())), tuple(entries)
+
+        x, cache = model.embed(jnp.maximum(tokens, 0), positions, Dropout()), list(cache)
+        if block_at := self.block:
+            x, cache[0] = lax.fori_loop(
+                0,
+                self.config.layers,
+                lambda layer, carry: through(storage.of_layer(layer), block_at(layer), *carry),
+                (x, cache[0]),
+            )
+        else:
+            # Jitted so that it is traced once for all layers, which saves each command seconds.
+            run = jax.jit(functools.partial(through, storage))
+            for layer, block in enumerate(model.blocks):
+                x, cache[layer] = run(block, x, cache[layer])
+        return model.final_norm(x), cache
+
+    def append_to_lanes(
+        self, cache: Cache, rows: Int[Array, " tile"], lanes: int, *inputs: Array
+    ) -> tuple[Float[Array, "tile length width"], Cache]:
+        """As `append`, where `rows` counts lanes. An accelerator has them all, in their order."""
+        if in_tiles():
+            return self.append(cache, rows // lanes, *inputs)
+        joined = (each.reshape(-1, lanes * each.shape[1], *each.shape[2:]) for each in inputs)
+        states, cache = self.append(cache, rows[::lanes], *joined)
+        return states.reshape(len(rows), -1, states.shape[2]), cache
 
 
 def read_prompts(
-    model: Backbone, merged: Merged, *, keep_states: bool = False
+    reader: Reader, merged: Merged, *, keep_states: bool = False
 ) -> tuple[Cache, Float[Array, "rows nodes width"] | None]:
     """A cache that holds the nodes and, if wanted, their final states."""
-    config, (count, entries), lengths = model.config, merged.tokens.shape, merged.lengths
-    empty = [(storage_for(config).empty(config, count, entries),) * 2] * config.layers
+    config, (count, entries), lengths = reader.config, merged.tokens.shape, merged.lengths
+    empty = reader.empty(count, entries)
     start = empty, jnp.zeros((count, entries, config.width)) if keep_states else None
 
     def read(rows: Int[Array, " tile"], places: Int[Array, "#tile length"], carry: tuple) -> tuple:
@@ -132,7 +155,7 @@ def read_prompts(
         tokens, positions, first = (jnp.maximum(a.at[at].get(mode="clip"), 0) for a in merged[:3])
         in_lane = first[..., None] <= merged.last.at[rows].get(mode="clip")[:, None]
         visible = (jnp.arange(entries) <= at[1][..., None]) & in_lane
-        found, cache = append(model, cache, rows, tokens, positions, places, visible)
+        found, cache = reader.append(cache, rows, tokens, positions, places, visible)
         return cache, states.at[at].set(found, mode="drop") if keep_states else None
 
     def read_columns(index: Array, carry: tuple) -> tuple:
@@ -163,7 +186,7 @@ def log_probabilities(
     """Of each `wanted` token, and 0 elsewhere. No other token gets logits."""
     entries = capacity(model.config, sequences.shape[1] + lanes.extra, 0, 0)
     merged = Merged.of(sequences, lanes, entries)
-    _, states = read_prompts(model, merged, keep_states=True)
+    _, states = read_prompts(Reader(model), merged, keep_states=True)
     assert states is not None
     nodes, count = lax.collapse(merged.node, 0, 2), len(sequences)
     tile = min(SEARCH_TILE, 8 * count) if in_tiles() else count

@@ -1,10 +1,11 @@
 """How each kind of device stores one layer's cached keys or values, and attends to them."""
 
 import abc
+import copy
 import functools
 import math
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +29,7 @@ class Storage(abc.ABC):
     chunk: ClassVar[int]
     # The axis of the entries: before the heads or after them.
     axis: ClassVar[int] = 1
+    layer: Int[Array, ""]
 
     def __init__(
         self,
@@ -35,6 +37,7 @@ class Storage(abc.ABC):
         rows: Int[Array, " tile"],
         places: Int[Array, "#tile length"],
         visible: Bool[Array, "tile length entries"],
+        cached_rows: int,
     ):
         self.dtype, self.rows, self.places, self.visible = dtype, rows, places, visible
 
@@ -43,6 +46,12 @@ class Storage(abc.ABC):
         shape = [rows, *config.cache_shape]
         shape.insert(cls.axis, entries)
         return jnp.zeros(shape, config.dtype)
+
+    def of_layer(self, layer: Int[Array, ""]) -> Self:
+        """For entries that have an axis of layers before their rows."""
+        other = copy.copy(self)
+        other.layer = layer
+        return other
 
     def write(self, cached: Entries, new: Heads) -> Entries:
         """All rows, in their order, write at the same places: no scatter, which TPUs do slowly."""
@@ -85,38 +94,45 @@ class Tiled(Storage):
 
     chunk = 16
 
-    def __init__(self, dtype: str, rows: Array, places: Array, visible: Array):
-        super().__init__(dtype, rows, places, visible)
+    def __init__(self, dtype: str, rows: Array, places: Array, visible: Array, cached_rows: int):
+        super().__init__(dtype, rows, places, visible, cached_rows)
+        size, self.readers = self.chunk, rows
+        if cached_rows == 1:
+            # The whole tile reads one row, so it is gathered once, and in fewer steps.
+            visible = jnp.pad(lax.collapse(visible, 0, 2), [(0, 0), (0, -visible.shape[2] % 64)])
+            size, self.readers, visible = 64, jnp.zeros(1, int), visible[None]
         tile, length, capacity = visible.shape
         # Most generated entries belong to beams long dropped: list those that are still read.
         needed = visible.any(1)
         listed = jax.vmap(functools.partial(jnp.nonzero, size=capacity, fill_value=capacity))
         (entries,) = listed(needed)
         visible = jnp.take_along_axis(visible, entries[:, None], 2, mode="fill", fill_value=False)
-        bias = jnp.where(visible, 0, MASKED).reshape(tile, length, -1, self.chunk)
-        self.entries = entries.reshape(tile, -1, self.chunk).swapaxes(0, 1)
-        self.bias, self.chunks = bias.transpose(2, 0, 1, 3), -(-needed.sum(1).max() // self.chunk)
+        bias = jnp.where(visible, 0, MASKED).reshape(tile, length, -1, size)
+        self.entries = entries.reshape(tile, -1, size).swapaxes(0, 1)
+        self.bias, self.chunks = bias.transpose(2, 0, 1, 3), -(-needed.sum(1).max() // size)
 
     @classmethod
     def empty(cls, config: BackboneConfig, rows: int, entries: int) -> Entries:
         # A CPU would convert a whole bfloat16 array to float32 and back for each write.
         stored = "uint16" if config.dtype == "bfloat16" else config.dtype
-        return jnp.zeros((rows, entries, *config.cache_shape), stored)
+        return jnp.zeros((config.layers, rows, entries, *config.cache_shape), stored)
 
     def write(self, cached: Entries, new: Heads) -> Entries:
         new = new.astype(self.dtype).view(cached.dtype)
-        return cached.at[self.rows[:, None], self.places].set(new, mode="drop")
+        return cached.at[self.layer, self.rows[:, None], self.places].set(new, mode="drop")
 
     def attend(self, query: Heads, keys: Entries, values: Entries) -> Heads:
         def read(index: Array) -> tuple[Chunk, Chunk, Bias]:
-            at = self.rows[:, None], self.entries[index]
+            at = self.layer, self.readers[:, None], self.entries[index]
             key, value = (
                 cached.at[at].get(mode="clip").swapaxes(1, 2).view(self.dtype)
                 for cached in (keys, values)
             )
             return key, value, self.bias[index]
 
-        return _attend_in_chunks(query, keys.shape[2], "float32", read, self.chunks)
+        joined = query.reshape(len(self.readers), -1, *query.shape[2:])
+        found = _attend_in_chunks(joined, keys.shape[3], "float32", read, self.chunks)
+        return found.reshape(query.shape)
 
 
 def in_tiles() -> bool:

@@ -16,7 +16,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, Key
 
-from coins_jax.core.nn import adapters, hub_names, parameters
+from coins_jax.core.nn import adapters, hub_names, int8, parameters
 from coins_jax.core.nn.attention import attention
 from coins_jax.core.nn.hub_names import Link
 from coins_jax.core.nn.layers import MASKED, Dropout, Linear, einsum, project, rematerialised
@@ -45,6 +45,8 @@ class BackboneConfig(abc.ABC):
     epsilon: float = 1e-5
     dropout: float = 0.1
     dtype: str = "float32"
+    # Large matrices are multiplied as integers wherever they do not train.
+    int8: bool = False
     remat: bool = False
     # The hub's `model_type`.
     family: str = ""
@@ -168,6 +170,8 @@ class Backbone(nnx.Module):
         self.added_rows = nnx.data({name: nnx.Param(jnp.zeros(shape)) for name in names})
         # What `prepare_for_decoding` has taken off every row of the table that gives the logits.
         self.centre: nnx.Param | None = nnx.data(None)
+        # That table as it has rounded it to integers.
+        self.rounded_table: nnx.Param | None = nnx.data(None)
 
     def __call__(
         self,
@@ -218,12 +222,15 @@ class Backbone(nnx.Module):
         return vectors
 
     def logits(self, states: Float[Array, "*batch width"]) -> Float[Array, "*batch table_rows"]:
-        """In bfloat16 they are less a constant, which no softmax sees."""
+        """In bfloat16 and int8 they are less a constant, which no softmax sees."""
         config, name = self.config, self.config.tables[-1]
         flat, table = states.reshape(-1, config.width), getattr(self, name)[...]
-        if self.dtype == "bfloat16" and self.centre is None:
-            table -= _centre(table)
-        logits = project(flat, table, self.dtype)
+        if self.rounded_table is not None:
+            logits = int8.project(flat, self.rounded_table.get_value())
+        elif self.dtype == "bfloat16" and self.centre is None:
+            logits = project(flat, table - _centre(table), self.dtype)
+        else:
+            logits = project(flat, table, self.dtype)
         if self.added_rows:
             learnt = einsum("nw,aw->na", "float32", flat, self.added_rows[name][...])
             logits = logits.at[:, jnp.array(config.added, int)].add(learnt)
@@ -231,13 +238,15 @@ class Backbone(nnx.Module):
         return shard_rows(logits.reshape(*states.shape[:-1], -1), split=-1)
 
     def prepare_for_decoding(self) -> None:
-        if self.dtype == "bfloat16":
-            name = self.config.tables[-1]
-            self.centre = nnx.Param(centre := _centre(table := getattr(self, name)[...]))
+        table = getattr(self, name := self.config.tables[-1])[...]
+        if self.config.int8 and int8.suits(table.shape):
+            self.rounded_table = nnx.Param(_rounded_table(table))
+        elif self.dtype == "bfloat16":
+            self.centre = nnx.Param(centre := _centre(table))
             setattr(self, name, nnx.Param((table - centre).astype(self.dtype)))
         for _, module in nnx.iter_modules(self):
             if isinstance(module, Linear):
-                module.prepare_for_decoding()
+                module.prepare_for_decoding(self.config.int8)
 
     def with_adapters(self, trained: Params) -> Self:
         """Another model on this one's frozen arrays."""
@@ -254,3 +263,8 @@ def _scans_layers() -> bool:
 def _centre(table: Float[Array, "rows width"]) -> Float[Array, " width"]:
     """About the mean row. It puts GPT-2's logits near -100, where bfloat16 has steps of 0.5."""
     return jax.lax.stop_gradient(table[::64].mean(0))
+
+
+@jax.jit
+def _rounded_table(table: Float[Array, "rows width"]) -> int8.Matrix:
+    return int8.quantise((table - _centre(table)).T)

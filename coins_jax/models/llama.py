@@ -146,7 +146,9 @@ class Qwen2Config(LlamaConfig):
 def rotate(x: Heads, positions: Positions, frequencies: Float[np.ndarray, " size/2"]) -> Heads:
     """Rotary positions (Su et al., 2021, eq. 34), pairing feature i with i + size/2."""
     angles = positions[..., None, None] * frequencies.astype(np.float32)
-    (first, second), cos, sin = jnp.split(x, 2, axis=-1), jnp.cos(angles), jnp.sin(angles)
+    # Without the barrier XLA would compute them again for each head.
+    cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
+    first, second = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
 

@@ -88,7 +88,7 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
             TEST: lambda: "".join(files.to_line(story_to_json(story)) for story in corpus.test),
         },
         run={key: getattr(settings, key) for key in ("method", "task", "seed", "upstream_seed")}
-        | {"dtype": config.dtype},
+        | {"dtype": config.dtype, "int8": config.int8},
         data=corpus.report,
         packages=[pathlib.Path(__file__).parents[1]],
         weights=method.weights(),

@@ -112,10 +112,11 @@ def stablehlo(method: Method, folder: Path) -> None:
     room = config.window - 3 - max(width + 1 + limits.rules, 2 * limits.rules + 3)
     slots, stories = min(SLOTS, room // width), method.settings.decode_batch_size or 16
 
-    stepper = method.make_stepper()
+    # The program would round its weights to integers anew at each call.
+    stepper, portable = method.make_stepper(), dataclasses.replace(config, int8=False)
 
     def recursion(params: PyTree, *drafts: jax.Array) -> dict[str, jax.Array]:
-        models = (config.for_decoding(params[name]) for name in method.model_names)
+        models = (portable.for_decoding(params[name]) for name in method.model_names)
         steps = recurse(*models, Drafts(*drafts), stepper, context_length=slots * width + 2)
         return {"sentences": steps.sentences, "rules": steps.rules}
 

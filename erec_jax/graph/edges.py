@@ -51,7 +51,10 @@ def count_verb_edges(
 
 def write_edges(edges: Mapping[tuple[str, str], int], used: int, file: TextIO) -> dict[str, int]:
     if not edges:
-        raise UserError("no pair has a verb on both sides, so there is no graph; name more pairs")
+        raise UserError(
+            "no pair that may be used has an event on both sides, so there is no graph; name more "
+            "pairs, which are not those of the questions"
+        )
     file.writelines(f"{cause}\t{effect}\t{n}\n" for (cause, effect), n in sorted(edges.items()))
     nodes = len(set(itertools.chain.from_iterable(edges)))
     return {"pairs_with_verbs_on_both_sides": used, "nodes": nodes, "edges": len(edges)}

@@ -23,6 +23,7 @@ from coins_jax.core.nn.layers import (
     at_places,
     einsum,
     rematerialised,
+    times,
 )
 from coins_jax.core.parallel.mesh import shard_rows
 from erec_jax.inputs.packing import Inputs
@@ -56,6 +57,8 @@ class BertConfig:
     links: bool = False
     dropout: float = 0.1
     dtype: str = "float32"
+    # Large matrices are multiplied as integers wherever they do not train.
+    int8: bool = False
     remat: bool = False
     # The rank of adapters on BERT's own layers, or 0. The event stream and heads train in full.
     rank: int = 0
@@ -152,7 +155,8 @@ class Fusion(nnx.Module):
         e = events.states
         if self.attention:
             e = self.attention(e, e, events.mask, dropout)
-        signal = einsum("rse,ei->rsi", self.dtype, e, self.kernel[...])
+        signal = times(jax.lax.collapse(e, 0, 2), self.kernel.get_value(), self.dtype)
+        signal = signal.reshape(*e.shape[:2], -1)
         if self.link_weights is not None:
             inner += einsum("rtl,li->rti", "float32", events.links, self.link_weights[...])
         hidden = gelu(

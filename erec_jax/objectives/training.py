@@ -20,7 +20,7 @@ from coins_jax.core.training.batching import Epochs, bucket, round_up, windows
 from erec_jax.inputs import packing
 from erec_jax.inputs.packing import Inputs, Packed, Shape
 from erec_jax.inputs.sequences import Joined
-from erec_jax.models.bert import Table
+from erec_jax.models.bert import BertConfig, Table
 from erec_jax.models.heads import Architecture
 from erec_jax.settings import EncoderTraining
 
@@ -36,6 +36,11 @@ def _scores(
     return architecture.bind(params).scores(inputs, table, Dropout())
 
 
+def narrowed(params: PyTree, config: BertConfig) -> PyTree:
+    """As `score` multiplies them."""
+    return params | {"encoder": layers.cast_kernels(params["encoder"], config.dtype, config.int8)}
+
+
 def score(
     architecture: Architecture,
     params: PyTree,
@@ -47,7 +52,7 @@ def score(
     sequences = [sequence for question in questions for sequence in question]
     scores = np.zeros(len(sequences), np.float32)
     function = functools.partial(_scores, architecture)
-    params = params | {"encoder": layers.cast_kernels(params["encoder"], architecture.config.dtype)}
+    params = narrowed(params, architecture.config)
     for numbers, packed, cpu_rows in _packs(sequences):
         found = map_rows(function, (params, table), packed.inputs(), hardware, cpu_rows)
         scores[numbers] = packed.gather(found)
@@ -157,6 +162,7 @@ def make_task(
         seed=seed,
         work=lambda rows: rows.work,
         dtype=architecture.config.dtype,
+        int8=architecture.config.int8,
         measure="error",
         constants=(table,),
         cpu_rows=cpu_rows,

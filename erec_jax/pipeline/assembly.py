@@ -45,7 +45,7 @@ from erec_jax.pipeline.workdir import (
     Encoding,
     Setup,
 )
-from erec_jax.settings import CHOICE_STAGES, INPUTS, LAST_STAGE, Settings
+from erec_jax.settings import CHOICE_STAGES, CHOICES, INPUTS, LAST_STAGE, Settings
 
 # For the time estimate.
 USUAL_PAIR_TOKENS = 22
@@ -114,6 +114,11 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
         ),
     ]
 
+    if corpus and corpus.hides_training_questions:
+        pipeline = [
+            stage._replace(ignores=tuple(set(stage.ignores) - set(CHOICES))) for stage in pipeline
+        ]
+
     remembered = files.Digests(read_digests(workdir))
     inputs = splits.report["inputs"] | (corpus.hashes(remembered) if corpus else {})
 
@@ -149,7 +154,7 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
             TEST: lambda: "".join(files.to_line(question_to_json(q)) for q in splits.test),
         },
         run={key: stored[key] for key in ("method", "task", "seed", "upstream_seed", "tagger")}
-        | {"dtype": bert.dtype},
+        | {"dtype": bert.dtype, "int8": bert.int8},
         data=splits.report | {"inputs": inputs},
         packages=[pathlib.Path(__file__).parents[1], pathlib.Path(coins_jax.core.__file__).parent],
         weights=bert.layers * bert.width * (4 * bert.width + 2 * bert.inner_width),

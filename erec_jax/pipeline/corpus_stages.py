@@ -21,7 +21,7 @@ from coins_jax.core.workflow.stages import SHARDS, Stage
 from erec_jax.data.events import Event, find_events
 from erec_jax.data.nli import sample_nli
 from erec_jax.data.pairs import PairStream, pair_files
-from erec_jax.data.records import Pair
+from erec_jax.data.records import Pair, Question, keys_of
 from erec_jax.data.splits import Splits
 from erec_jax.graph.edge_files import read_graph
 from erec_jax.graph.edges import Graph, count_verb_edges, write_edges
@@ -111,8 +111,16 @@ class Corpus:
     def hashes(self, remembered: files.Digests) -> dict[str, str]:
         return {name: remembered.hash_files(found) for name, found in self.files.items()}
 
-    def _stream(self) -> PairStream:
-        return PairStream(self.files["pairs"], self.settings.task, self.splits.held_out)
+    @property
+    def hides_training_questions(self) -> bool:
+        """A graph of words nearly holds its pairs, so a model would learn to overtrust it."""
+        data = self.settings.data
+        builds = self.method.has_events and not (data.graph or data.embeddings)
+        return builds and self.settings.tagger == "words"
+
+    def _stream(self, also_without: Sequence[Question] = ()) -> PairStream:
+        left_out = self.splits.held_out | keys_of(also_without)
+        return PairStream(self.files["pairs"], self.settings.task, left_out)
 
     @functools.cached_property
     def _sample(self) -> tuple[Tagged, dict[str, int]]:
@@ -244,7 +252,8 @@ class Corpus:
         return {"pairs": counts}
 
     def _build_graph(self, folder: Path) -> Mapping[str, Any]:
-        data, stream, parts = self.settings.data, self._stream(), folder / SHARDS
+        hidden = self.splits.train + self.splits.choices if self.hides_training_questions else []
+        data, stream, parts = self.settings.data, self._stream(hidden), folder / SHARDS
         pairs = (
             stream.sample(data.max_graph_pairs, data.split_seed) if data.max_graph_pairs else stream
         )

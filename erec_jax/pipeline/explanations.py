@@ -52,7 +52,7 @@ def add_effects(
         return sequencer.join(*pair[::-1] if question.asks_for == "cause" else pair)
 
     # An effect is often smaller than bfloat16's rounding.
-    exact = Architecture(Chooser, dataclasses.replace(config, dtype="float32"))
+    exact = Architecture(Chooser, dataclasses.replace(config, dtype="float32", int8=False))
     for question, prediction in zip(questions, predictions, strict=True):
         prediction["words"] = [
             {"part": part, "word": word[0], "start": word.start(), "end": word.end()}

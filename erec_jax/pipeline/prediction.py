@@ -1,6 +1,7 @@
 """A fine-tuned model answering questions."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -18,7 +19,7 @@ from erec_jax.data.records import Question
 from erec_jax.inputs.sequences import Encoded
 from erec_jax.models import pretrained
 from erec_jax.models.heads import Architecture, Chooser
-from erec_jax.objectives.training import MODEL, score
+from erec_jax.objectives.training import MODEL, narrowed, score
 from erec_jax.pipeline.workdir import FINE_TUNING, Encoding, Setup
 
 Prediction = dict[str, Any]
@@ -49,10 +50,14 @@ class Predictor:
         params = store.params(FINE_TUNING, MODEL, Architecture(Chooser, encoding.config).shapes)
         return cls(setup, encoding, params, store.hardware)
 
+    @functools.cached_property
+    def _narrowed(self) -> PyTree:
+        return narrowed(self.params, self.encoding.config)
+
     def predict(self, questions: Sequence[Question]) -> list[Prediction]:
         sequencer, config, table = self.encoding
         encoded, chooser = sequencer.questions(questions), Architecture(Chooser, config)
-        scores = score(chooser, self.params, table, encoded.alternatives, self.hardware)
+        scores = score(chooser, self._narrowed, table, encoded.alternatives, self.hardware)
         if not np.isfinite(np.concatenate(scores)).all():
             raise UserError("the model's scores are not finite; train it again")
         return [

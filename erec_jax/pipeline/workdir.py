@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from coins_jax.core.configs import Dtype
 from coins_jax.core.io.files import read_json
-from coins_jax.core.nn.precision import resolve_dtype
+from coins_jax.core.nn.precision import resolve_dtype, uses_int8
 from coins_jax.core.parallel.mesh import place, replicated
 from coins_jax.core.workflow import stages
 from coins_jax.core.workflow.models import ModelStore
@@ -57,6 +57,7 @@ class Setup:
             bert,
             dropout=settings["dropout"],
             dtype=resolve_dtype(settings["dtype"]),
+            int8=uses_int8(settings["dtype"]),
             remat=settings["remat"],
             rank=settings["adapters"]["rank"],
         )

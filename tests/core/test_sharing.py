@@ -39,7 +39,7 @@ def train(tmp_path):
             require_origin=lambda: None,
             identity=lambda: {"seed": 0, "training.rate": 1, "content of data": "a"} | given,
             texts={},
-            run={"dtype": dtype},
+            run={"dtype": dtype, "int8": False},
             data={"bundled_sample": False, "splits": {}, "removed": {}},
             packages=[source],
             weights=1,

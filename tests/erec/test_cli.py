@@ -11,14 +11,16 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from etils import epath
 from runs import arrays
 
 import coins_jax.cli
+from coins_jax.core.config_files import read_config
 from erec_jax.cli import main
 from erec_jax.data import events
 from erec_jax.data.splits import SAMPLE
 from erec_jax.graph.vectors import read_vectors
-from erec_jax.pipeline import corpus_stages
+from erec_jax.pipeline import assembly, corpus_stages
 from erec_jax.pipeline.evaluation import accuracy
 
 ROOT = Path(__file__).parents[2]
@@ -235,6 +237,24 @@ def test_from_a_users_graph_and_four_questions_to_predictions(tmp_path, run):
     out, err = run("predict", f"--model={tmp_path / 'run'}", f"--input={questions}")
     assert [each["id"] for each in lines(out)] == [f"own.csv:{line}" for line in (2, 3, 4, 5)]
     assert "83.3% of 12 verbs are in the graph" in err
+
+
+@pytest.mark.parametrize(("tagger", "kept"), [("textblob", True), ("words", False)])
+def test_a_graph_of_words_leaves_out_what_is_trained_on(tmp_path, tagger, kept):
+    (tmp_path / "own.csv").write_text(OWN)
+    (tmp_path / "pairs.tsv").write_text("Al won.\tHe sang.\nAnn dropped the vase\tit shattered\n")
+    values = {f"data.{name}": f"{SAMPLE}/copa_{name}.csv" for name in ("train", "dev", "test")}
+    values |= {"data.pairs": f"{tmp_path}/pairs.tsv", "data.choices": f"{tmp_path}/own.csv"}
+    pipeline = assembly.build(
+        read_config("erec:tiny", values | {"tagger": tagger}), epath.Path(tmp_path)
+    )
+    graph = next(stage for stage in pipeline.stages if stage.name == "graph")
+    (folder := epath.Path(tmp_path, "graph")).mkdir()
+    graph.run(folder)
+    edges = (folder / "edges.tsv").read_text()
+    assert "win\tsing" in edges
+    # A run with other choices may take over only a graph that does not depend on them.
+    assert ("drop\tshatter" in edges, "data.choices" in graph.ignores) == (kept, kept)
 
 
 def test_story_endings_without_answers_get_predictions(tmp_path, run, refused):

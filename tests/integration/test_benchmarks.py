@@ -28,7 +28,9 @@ def test_a_row_runs_on_stand_ins(name, tmp_path, monkeypatch):
     monkeypatch.delenv("COINS_JAX_DATA", raising=False)
     monkeypatch.setattr(encoder, "BertConfig", functools.partial(encoder.BertConfig, **SMALL))
     monkeypatch.setattr("decoding.STORIES", 2)
-    monkeypatch.setattr("train_coins.SMOLLM2", LlamaConfig(4096, **SMALL, kv_heads=1, head_size=16))
+    llama = LlamaConfig(4096, **SMALL, kv_heads=1, head_size=16)
+    for user in ("train_coins", "decoding"):
+        monkeypatch.setattr(f"{user}.SMOLLM2", llama)
     monkeypatch.setattr(graphs, "EDGES", 1000)
     for side in ("OURS", "GENSIM"):
         monkeypatch.setattr(

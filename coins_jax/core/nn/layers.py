@@ -5,16 +5,18 @@ import functools
 import math
 import re
 from collections.abc import Callable
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int, Key, PyTree, UInt32
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jaxtyping import Array, Float, Int, Key, UInt32
 
-from coins_jax.core.nn import adapters
+from coins_jax.core.nn import adapters, int8, stacks
 from coins_jax.core.nn.kernels import on_amx
+from coins_jax.core.nn.parameters import Params
 from coins_jax.core.parallel.mesh import backend, shard_rows
 
 # Finite, so that a query with no key to attend to gives no NaN.
@@ -134,6 +136,19 @@ def project(
     return einsum("ni,oi->no", dtype, filled, matrix)[: len(x)]
 
 
+def times(
+    x: Float[Array, "tokens inputs"],
+    kernel: Float[Array, "inputs outputs"] | int8.Matrix,
+    dtype: str,
+    *,
+    narrow: bool = False,
+) -> Float[Array, "tokens outputs"]:
+    """For a kernel in any form that `cast_kernels` gives."""
+    if isinstance(kernel, int8.Matrix):
+        return int8.project(x, kernel)
+    return stacks.use(kernel, functools.partial(einsum, "ni,io->no", dtype, x, narrow=narrow))
+
+
 class Linear(nnx.Module):
     """With a `rank`, it is frozen under a low-rank adapter.
 
@@ -164,32 +179,45 @@ class Linear(nnx.Module):
         self.up = param(jnp.zeros((rank, outputs)), frozen=False) if rank else None
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        flat, kernel = x.reshape(-1, x.shape[-1]), self.kernel[...]
+        flat, kernel = x.reshape(-1, x.shape[-1]), self.kernel.get_value()
         if self.transposed:
-            y = project(flat, kernel, self.dtype)
+            y = stacks.use(kernel, lambda matrix: project(flat, matrix, self.dtype))
         else:
             # An accelerator's long rows wait on memory; a CPU is slower with narrow results.
             narrow = backend() != "cpu" and not self.decodes
-            y = einsum("ni,io->no", self.dtype, flat, kernel, narrow=narrow)
+            y = times(flat, kernel, self.dtype, narrow=narrow)
         if self.down is not None and self.up is not None:
             low = einsum("ni,io->no", self.dtype, flat, self.down[...])
             y += einsum("ni,io->no", self.dtype, adapters.SCALE * low, self.up[...])
         y = (y if self.bias is None else y + self.bias[...]).reshape(*x.shape[:-1], -1)
         return shard_rows(y, split=self.output_axis)
 
-    def prepare_for_decoding(self) -> None:
+    def prepare_for_decoding(self, in_int8: bool) -> None:
         """Stores the kernel once in the type and layout that each decoding step would want."""
-        kernel = self.kernel[...].astype(self.dtype)
+        kernel = _narrowed(self.kernel[...], self.dtype, in_int8)
         # A CPU reads [outputs, inputs] the faster, in either type.
-        self.transposed, self.decodes = backend() == "cpu", True
-        self.kernel = nnx.Param(kernel.T if self.transposed else kernel)
+        self.transposed = backend() == "cpu" and not isinstance(kernel, int8.Matrix)
+        self.kernel, self.decodes = nnx.Param(kernel.T if self.transposed else kernel), True
 
 
-def cast_kernels(params: PyTree, dtype: str) -> PyTree:
-    """With its kernels rounded once, which each call of the model would otherwise do anew."""
-    return jax.tree.map_with_path(
-        lambda path, array: array.astype(dtype) if path[-1].key == "kernel" else array, params
-    )
+def _narrowed(kernel: Any, dtype: str, in_int8: bool, backward: bool = False) -> Any:
+    if isinstance(kernel, int8.Matrix):
+        return kernel
+    if in_int8 and int8.suits(kernel.shape):
+        return int8.quantise(kernel, backward)
+    return kernel.astype(dtype)
+
+
+def cast_kernels(params: Params, dtype: str, in_int8: bool, *, backward: bool = False) -> Params:
+    """With its kernels rounded once, which each call of the model would otherwise do anew.
+
+    `backward` is for those that training will pass gradients through.
+    """
+
+    def cast(path: tuple[str, ...], array: Any) -> Any:
+        return _narrowed(array, dtype, in_int8, backward) if path[-1] == "kernel" else array
+
+    return unflatten_dict({path: cast(path, each) for path, each in flatten_dict(params).items()})
 
 
 def at_places(array: Array, places: Int[Array | np.ndarray, "rows places"]) -> Array:

@@ -13,11 +13,16 @@ from coins_jax.core.parallel.mesh import backend
 
 def resolve_dtype(dtype: Dtype) -> str:
     """`auto` is bfloat16 where the hardware multiplies it natively; emulated, it is the slower."""
-    if dtype != "auto":
+    if dtype not in ("auto", "int8"):
         return dtype
     if backend() != "cpu":
         return "bfloat16"
     return "bfloat16" if kernels.cpu_features() & {"avx512_bf16", "amx_bf16"} else "float32"
+
+
+def uses_int8(dtype: Dtype) -> bool:
+    """Whether large matrices that do not train are multiplied as integers."""
+    return dtype == "int8"
 
 
 @functools.cache

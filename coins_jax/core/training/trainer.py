@@ -72,6 +72,7 @@ class Task:
     # For the log of speed: what one model's rows are worth, and the type of their products.
     work: Callable[[PyTree], Work]
     dtype: str
+    int8: bool = False
     measure: str = "loss"
     # Further arrays that the loss reads.
     constants: tuple[PyTree, ...] = ()
@@ -133,8 +134,9 @@ class Trainer:
         self.shapes = self._state_shapes({n: parameters.trainable(s) for n, s in shapes.items()})
         self.shardings = state_shardings(self.shapes, hardware.mesh)
         frozen = parameters.frozen(next(iter(shapes.values())))
-        self.frozen_shapes = jax.eval_shape(lambda tree: cast_kernels(tree, task.dtype), frozen)
-        self.frozen_shardings = state_shardings(frozen, hardware.mesh)
+        self.frozen_shapes = jax.eval_shape(self._cast, frozen)
+        laid_out = self.frozen_shapes if task.int8 else frozen
+        self.frozen_shardings = state_shardings(laid_out, hardware.mesh)
         packer = ThreadPoolExecutor(1)
         self._packed = functools.lru_cache(maxsize=3)(lambda step: packer.submit(task.batch, step))
         outputs = self.shardings, replicated(hardware.mesh)
@@ -143,7 +145,10 @@ class Trainer:
 
     @functools.cached_property
     def frozen(self) -> PyTree:
-        return cast_kernels(self._base(next(iter(self.models.values()))), self.task.dtype)
+        return self._cast(self._base(next(iter(self.models.values()))))
+
+    def _cast(self, frozen: PyTree) -> PyTree:
+        return cast_kernels(frozen, self.task.dtype, self.task.int8, backward=True)
 
     @functools.cached_property
     def sample(self) -> list[Mapping[str, PyTree]]:

@@ -71,7 +71,8 @@ class Pipeline:
             if not shared:
                 return compute()
             # `auto` means another type on another machine.
-            store = Store(shared, workdir, {**config["identity"], "dtype": self.run["dtype"]}, code)
+            settled = {key: self.run[key] for key in ("dtype", "int8")}
+            store = Store(shared, workdir, {**config["identity"], **settled}, code)
             store.provide(stage, self.stages[:at], accepts, compute)
 
         with contextlib.ExitStack() as held:
@@ -163,7 +164,7 @@ class Pipeline:
             return
         logger.info(
             "To run in %s on %s, at a rough estimate for one device: %s",
-            self.run["dtype"],
+            self.run["dtype"] + " and int8" * self.run["int8"],
             jax.default_backend(),
             ", ".join(f"{stage.name} {duration(self.seconds_here(stage))}" for stage in pending),
         )

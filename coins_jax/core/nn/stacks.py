@@ -1,0 +1,38 @@
+"""Like layers as the body of one loop, so that a program does not grow with their number."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int, PyTree
+
+# Arrays of so many elements are worth a branch each, rather than a copy at every use.
+LARGE = 2**16
+
+
+class Choice(NamedTuple):
+    """The matrix of one layer, which is known only when the program runs."""
+
+    layer: Int[Array, ""]
+    matrices: Sequence[Array]
+
+
+def use(matrix: Array | Choice, product: Callable[[Array], Array]) -> Array:
+    """A CPU would copy a slice of stacked matrices, which takes longer than a few tokens do."""
+    if not isinstance(matrix, Choice):
+        return product(matrix)
+    return jax.lax.switch(matrix.layer, [functools.partial(product, m) for m in matrix.matrices])
+
+
+def stack[Layer: PyTree](layers: Sequence[Layer]) -> Callable[[Int[Array, ""]], Layer]:
+    """Gives a layer by its number, with a `Choice` for each large kernel."""
+
+    def join(path: jax.tree_util.KeyPath, *leaves: Array) -> Callable[[Array], Array | Choice]:
+        if "kernel" in jax.tree_util.keystr(path) and leaves[0].size >= LARGE:
+            return functools.partial(Choice, matrices=leaves)
+        return jnp.stack(leaves).__getitem__
+
+    getters = jax.tree.map_with_path(join, *layers)
+    return lambda layer: jax.tree.map(lambda get: get(layer), getters)
