@@ -290,6 +290,16 @@ def _scan(
             remembered = Memory(states.reshape(*mask.shape, -1), mask)
         return (slots, missing & ~filled), Steps(sentence, rules, remembered)
 
+    def idle(known: tuple[Array, Array], given: tuple[Array, Array]) -> tuple[tuple, Steps]:
+        mask = jnp.zeros((stories, 2 * stepper.limits.rules), bool)
+        empty = Memory(jnp.zeros((*mask.shape, rule_model.config.width)), mask) if memory else None
+        sentence = jnp.full((stories, stepper.limits.sentence), PAD, jnp.int32)
+        return known, Steps(sentence, jnp.full_like(given[0], PAD), empty)
+
     by_step = drafts.forced.swapaxes(0, 1), drafts.is_forced.swapaxes(0, 1)
-    _, steps = lax.scan(step, (drafts.slots, drafts.missing), by_step)
+    _, steps = lax.scan(
+        lambda known, given: lax.cond(known[1].any(), step, idle, known, given),
+        (drafts.slots, drafts.missing),
+        by_step,
+    )
     return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), steps)

@@ -16,6 +16,8 @@ from coins_jax.recursion import Drafts, Stepper, Steps, recurse
 
 # The smallest buckets hold nearly every five-sentence story. Spare room costs no arithmetic.
 SLOTS, CONTEXT = 8, 160
+# So few stories have someone waiting for them. They get room that spares other lengths a compile.
+FEW, ROOMY_SLOTS, ROOMY_CONTEXT = 4, 16, 640
 
 
 def slot_width(tokens: int) -> int:
@@ -32,8 +34,9 @@ def to_drafts(
     stories = [story.without_gold() for story in stories]
     rows, limits = max(rows, len(stories)), sequencer.limits
     context, width = np.max([sequencer.sizes(story) for story in stories], axis=0).tolist()
-    slot_count = bucket(max(len(story.sentences) for story in stories), SLOTS)
-    step_count = bucket(max(len(story.missing) for story in stories), 1)
+    least = (ROOMY_SLOTS, ROOMY_SLOTS, ROOMY_CONTEXT) if rows <= FEW else (SLOTS, 1, CONTEXT)
+    longest = np.max([(len(story.sentences), len(story.missing)) for story in stories], axis=0)
+    slot_count, step_count, context = map(bucket, [*longest.tolist(), context], least)
 
     slots = np.full((rows, slot_count, slot_width(width)), PAD, np.int32)
     missing = np.zeros(slots.shape[:2], bool)
@@ -50,7 +53,7 @@ def to_drafts(
                 [*map(sequencer.rule_set, sets, range(2))], (2, limits.rules)
             )
             is_forced[row, step] = [texts is not None for texts in sets]
-    return Drafts(*jax.device_put((slots, missing, rules, is_forced))), bucket(context, CONTEXT)
+    return Drafts(*jax.device_put((slots, missing, rules, is_forced))), context
 
 
 def searches(stepper: Stepper, gaps: int, context: int, sentence: int) -> list[Workload]:
@@ -96,4 +99,5 @@ def run_recursion(
     steps = recurse(
         rule_model, sentence_model, drafts, stepper, context_length=context, memory=memory
     )
-    return jax.tree.map(lambda array: np.asarray(array)[: len(stories)], steps)
+    most = max(len(story.missing) for story in stories)
+    return jax.tree.map(lambda array: np.asarray(array)[: len(stories), :most], steps)

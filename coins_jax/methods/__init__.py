@@ -5,7 +5,7 @@ import dataclasses
 from etils.epath import Path
 
 from coins_jax.core import configs, registry
-from coins_jax.core.nn.precision import resolve_dtype, uses_int8
+from coins_jax.core.nn.precision import resolve_dtype
 from coins_jax.core.parallel.mesh import MeshShape
 from coins_jax.core.parallel.microbatches import Hardware
 from coins_jax.core.workflow import stages
@@ -46,7 +46,7 @@ def configured(
         config,
         dropout=settings.dropout,
         dtype=resolve_dtype(settings.dtype),
-        int8=uses_int8(settings.dtype),
+        int8=settings.dtype == "int8",
         remat=settings.remat,
         rank=settings.adapters.rank,
         added=vocabulary.marks.added,

@@ -48,7 +48,7 @@ def from_tensors(tensors: Mapping[str, np.ndarray], links: Iterable[Link]) -> Pa
         for name in set(link.theirs) - tensors.keys():
             raise UserError(f"the model's weights lack {name}; name a complete checkpoint")
         parts = [tensors[name].T if link.transposed else tensors[name] for name in link.theirs]
-        joined = np.concatenate(parts, axis=-1) if link.edges else parts[0]
+        joined = np.concatenate(parts, axis=-1, dtype=np.float32) if link.edges else parts[0]
         params[link.path] = joined.astype(np.float32, copy=False)
     return unflatten_dict(params)
 

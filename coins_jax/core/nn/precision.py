@@ -21,8 +21,12 @@ def resolve_dtype(dtype: Dtype) -> str:
 
 
 def uses_int8(dtype: Dtype) -> bool:
-    """Whether large matrices that do not train are multiplied as integers."""
-    return dtype == "int8"
+    """Whether large matrices that do not train are multiplied as integers.
+
+    With `auto` they are on a CPU that would otherwise be left with float32, if it has VNNI.
+    """
+    is_faster = resolve_dtype(dtype) == "float32" and "avx512_vnni" in kernels.cpu_features()
+    return dtype == "int8" or (dtype == "auto" and is_faster)
 
 
 @functools.cache
