@@ -103,7 +103,7 @@ def _peer_loop(
 def recursion(inputs: Inputs, count: int = 0) -> Contest:
     count = count or STORIES
     if inputs.data:
-        method = methods.load(inputs.trained)
+        method = methods.load(inputs.trained, dtype=inputs.dtype)
         params = method.params
     else:
         (method, random), params = inputs.coins(), lambda name: random

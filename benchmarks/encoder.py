@@ -46,6 +46,7 @@ def _stages(inputs: Inputs) -> tuple[ModelStages, Corpus]:
         "data.train": inputs.path("copa/copa-dev.xml", SAMPLE / "copa_train.csv"),
         "data.pairs": inputs.path("ecare/train.jsonl", SAMPLE / "pairs.csv"),
         "data.max_pairs": 2000,
+        "dtype": inputs.dtype,
     }
     if not inputs.data:
         values |= {f"data.{name}": str(SAMPLE / f"copa_{name}.csv") for name in ("dev", "test")}
@@ -215,6 +216,8 @@ def predict_erec(inputs: Inputs) -> Contest:
             return scores.reshape(-1, 2).argmax(1).tolist()
 
         models = {dtype: copy.deepcopy(exact).to(dtype) for dtype in peers.dtypes()}
+        if setup.bert.int8:
+            models[torch.qint8] = torch.ao.quantization.quantize_dynamic(exact, {torch.nn.Linear})
         return {
             f"{dtype}, batches of {size}": functools.partial(peer, model, size)
             for (dtype, model), size in itertools.product(models.items(), (32, 64, 256, 1024))

@@ -15,7 +15,7 @@ from etils import epath
 from jaxtyping import PyTree
 
 from coins_jax import methods
-from coins_jax.core.configs import Adapters
+from coins_jax.core.configs import Adapters, Dtype
 from coins_jax.core.parallel.mesh import MeshShape
 from coins_jax.data.records import Story
 from coins_jax.data.splits import SAMPLE
@@ -75,6 +75,7 @@ class Inputs:
     scratch: Path
     # A trained COINS model.
     trained: epath.Path | None = None
+    dtype: Dtype = "auto"
     # Changes to `SETTINGS`.
     changes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # The stand-in for the published model.
@@ -94,7 +95,7 @@ class Inputs:
 
     def coins(self) -> tuple[Method, PyTree]:
         """COINS with the default settings, and the parameters that it would start from."""
-        settings = types.SimpleNamespace(**{**SETTINGS, **self.changes})
+        settings = types.SimpleNamespace(**{**SETTINGS, "dtype": self.dtype, **self.changes})
         create = functools.partial(methods.create, epath.Path(self.scratch), settings)
         if self.data:
             found = pretrained.find(settings.model)

@@ -8,10 +8,11 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from coins_jax.core import process
 from coins_jax.core.cli import parsing
+from coins_jax.core.configs import Dtype
 from coins_jax.core.nn import precision
 
 # The module of each row, which has a function of the row's name.
@@ -50,11 +51,16 @@ def measure_here(args: argparse.Namespace) -> dict[str, Any]:
     from inputs import Inputs
 
     with tempfile.TemporaryDirectory() as scratch:
-        inputs = Inputs(Path(scratch), args.model)
+        inputs = Inputs(Path(scratch), args.model, args.dtype)
         found = getattr(importlib.import_module(ROWS[args.only]), args.only)(inputs)
-        dtype = precision.resolve_dtype("auto")
+        dtype = precision.resolve_dtype(args.dtype)
         row = contest.measure(found, args.rounds, lambda: precision.matmul_speed(dtype))
-    return {"name": args.only, **row, "dtype": dtype, "real_inputs": bool(inputs.data)}
+    return {
+        "name": args.only,
+        **row,
+        "dtype": f"{args.dtype} ({dtype})",
+        "real_inputs": bool(inputs.data),
+    }
 
 
 def measure_apart(name: str) -> dict[str, Any]:
@@ -71,6 +77,7 @@ def main() -> None:
     parser.add_argument(
         "--model", type=parsing.path, default="runs/coins", help="the COINS of `recursion`"
     )
+    parser.add_argument("--dtype", choices=get_args(Dtype), default="auto")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     rows = [measure_here(args)] if args.only else list(map(measure_apart, ROWS))

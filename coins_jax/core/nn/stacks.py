@@ -30,7 +30,8 @@ def stack[Layer: PyTree](layers: Sequence[Layer]) -> Callable[[Int[Array, ""]], 
     """Gives a layer by its number, with a `Choice` for each large kernel."""
 
     def join(path: jax.tree_util.KeyPath, *leaves: Array) -> Callable[[Array], Array | Choice]:
-        if "kernel" in jax.tree_util.keystr(path) and leaves[0].size >= LARGE:
+        is_kernel = "kernel" in jax.tree_util.keystr(path) and leaves[0].ndim == 2
+        if is_kernel and leaves[0].size >= LARGE:
             return functools.partial(Choice, matrices=leaves)
         return jnp.stack(leaves).__getitem__
 
