@@ -30,6 +30,8 @@ class Contest(NamedTuple):
     flops: Callable[[int], float] | None = None
     # Training is compared on its first step, before the trials move the peer on.
     trains: bool = False
+    # Whether those products are of integers.
+    int8: bool = False
     # Caps the rounds of long work.
     most_rounds: int = sys.maxsize
 

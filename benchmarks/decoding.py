@@ -63,7 +63,7 @@ def beam(inputs: Inputs) -> Contest:
         return {name: functools.partial(peer, each) for name, each in found.items()}
 
     ours = functools.partial(search, limit=NEW_TOKENS - 1)
-    return Contest("prompts/s", PROMPTS, ours, settings, compare, flops)
+    return Contest("prompts/s", PROMPTS, ours, settings, compare, flops, int8=model.config.int8)
 
 
 def _peer_loop(
@@ -167,7 +167,16 @@ def recursion(inputs: Inputs, count: int = 0) -> Contest:
         return f"{sum(map(list.__eq__, mine, theirs))} of {len(mine)} first rule sets are the same"
 
     most = 1 if is_long else 15
-    return Contest("stories/s", count, ours, settings, compare, flops, most_rounds=most)
+    return Contest(
+        "stories/s",
+        count,
+        ours,
+        settings,
+        compare,
+        flops,
+        int8=method.backbones.config.int8,
+        most_rounds=most,
+    )
 
 
 def recursion_one(inputs: Inputs) -> Contest:

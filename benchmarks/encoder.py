@@ -231,4 +231,4 @@ def predict_erec(inputs: Inputs) -> Contest:
             _plain_bert(setup)
         )
 
-    return Contest("questions/s", QUESTIONS, ours, settings, compare, flops)
+    return Contest("questions/s", QUESTIONS, ours, settings, compare, flops, int8=setup.bert.int8)

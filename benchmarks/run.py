@@ -54,7 +54,7 @@ def measure_here(args: argparse.Namespace) -> dict[str, Any]:
         inputs = Inputs(Path(scratch), args.model, args.dtype)
         found = getattr(importlib.import_module(ROWS[args.only]), args.only)(inputs)
         dtype = precision.resolve_dtype(args.dtype)
-        row = contest.measure(found, args.rounds, lambda: precision.matmul_speed(dtype))
+        row = contest.measure(found, args.rounds, lambda: precision.matmul_speed(dtype, found.int8))
     return {
         "name": args.only,
         **row,

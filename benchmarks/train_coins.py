@@ -99,6 +99,7 @@ def train_coins(inputs: Inputs, batch_size: int = 0) -> Contest:
         compare,
         lambda number: sum(trainer.work(step)[1] for step in steps_of(number)),
         trains=True,
+        int8=config.int8 and config.rank > 0,
     )
 
 

@@ -10,7 +10,7 @@ from references import from_torch, plain_beam_search, torch_gpt2, torch_log_prob
 
 from coins_jax.core.parallel import mesh
 from coins_jax.data.records import Story
-from coins_jax.decoding.completion import run_recursion
+from coins_jax.decoding.completion import run_recursion, to_drafts
 from coins_jax.gpt2 import GPT2Config
 from coins_jax.inputs.sequences import Sequencer
 from coins_jax.layouts import Limits, unpad
@@ -174,6 +174,14 @@ def test_gold_sentences_cannot_change_the_output(together):
     steps = recurse(with_gold)
     np.testing.assert_array_equal(steps.sentences, together.sentences)
     np.testing.assert_array_equal(steps.rules, together.rules)
+
+
+def test_single_stories_of_any_usual_length_have_one_program():
+    def shapes(one):
+        drafts, context = to_drafts(Sequencer(vocabulary(), LIMITS), [one], 0, ())
+        return *(array.shape for array in drafts), context
+
+    assert len({*map(shapes, [*STORIES, story(*[D, ""] * 8)])}) == 1
 
 
 def test_memory_holds_the_rule_models_states_at_the_rule_tokens():

@@ -6,8 +6,8 @@ import timeit
 import jax
 
 from coins_jax.core.configs import Dtype
-from coins_jax.core.nn import kernels
-from coins_jax.core.nn.layers import einsum
+from coins_jax.core.nn import int8, kernels
+from coins_jax.core.nn.layers import times
 from coins_jax.core.parallel.mesh import backend
 
 
@@ -30,10 +30,12 @@ def uses_int8(dtype: Dtype) -> bool:
 
 
 @functools.cache
-def matmul_speed(dtype: str) -> float:
+def matmul_speed(dtype: str, in_int8: bool = False) -> float:
     """The FLOP/s of one device on a large matrix product."""
     size = 1024 if jax.default_backend() == "cpu" else 8192
     # Not ones, which a GPU multiplies faster than real data.
     matrix = jax.numpy.sin(jax.numpy.arange(size * size)).reshape(size, size).astype(dtype)
-    square = kernels.jit(lambda x: einsum("ij,jk->ik", dtype, x, x), dtype)
-    return 2 * size**3 / min(timeit.repeat(lambda: square(matrix).block_until_ready(), number=1))
+    kernel = int8.quantise(matrix) if in_int8 else matrix
+    product = kernels.jit(functools.partial(times, dtype=dtype), dtype)
+    seconds = timeit.repeat(lambda: product(matrix, kernel).block_until_ready(), number=1)
+    return 2 * size**3 / min(seconds)

@@ -311,7 +311,7 @@ class Trainer:
             hosts.each(curves.flush)
             progress.offer(step, params, value)
 
-        limit = matmul_speed(task.dtype) * self.hardware.mesh.size
+        limit = matmul_speed(task.dtype, task.int8 and bool(self.frozen)) * self.hardware.mesh.size
         with Curves(folder, done, task.steps, limit) as curves:
             for step in range(done + 1, task.steps + 1):
                 state, losses = self.advance(state, step - 1)
