@@ -31,7 +31,7 @@ from erec_jax.pipeline.corpus_stages import Tagged, read_tagged
 from erec_jax.pipeline.origin import Origin, upstream_params, upstream_stage
 from erec_jax.pipeline.prediction import Predictor
 from erec_jax.pipeline.workdir import Encoding, Setup
-from erec_jax.settings import ChoiceTraining, Settings
+from erec_jax.settings import ChoiceTraining, EncoderTraining, Settings
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +78,9 @@ class ModelStages:
                 settings, config, table, sequencer, pairs, found.labels, self._dev(sequencer)
             )
         )
-        return self._prepared(Architecture(method.model, config), task, report)
+        return self._prepared(
+            Architecture(method.model, config), task, settings.pretraining, report
+        )
 
     def train_on_choices(self, folder: Path) -> dict[str, Any]:
         return self.intermediate().train(self._latest_params, folder)
@@ -125,7 +127,7 @@ class ModelStages:
             changes |= {"outcome": averaged, "dev_every": LAST_STEP_ONLY}
         if stage.dev_every:
             changes["dev_every"] = stage.dev_every
-        return self._prepared(chooser, dataclasses.replace(task, **changes), report)
+        return self._prepared(chooser, dataclasses.replace(task, **changes), stage, report)
 
     def evaluate(self, folder: Path) -> dict[str, Any]:
         questions, predictor = self.splits.test, Predictor.of(self.setup, self.store)
@@ -155,8 +157,14 @@ class ModelStages:
         found = (sequencer.in_graph(verb.lemma) for text in texts for verb in text.verbs)
         return {"pairs_cut": cut, "coverage": evaluation.coverage(what, collections.Counter(found))}
 
-    def _prepared(self, architecture: Architecture, task: Task, report: dict[str, Any]) -> Prepared:
+    def _prepared(
+        self, architecture: Architecture, task: Task, stage: EncoderTraining, report: dict[str, Any]
+    ) -> Prepared:
         boosts = adapters.boosts(self.settings.adapters)
+        if stage.optimizer == "bertadam":
+            # Its steps are four times as long in a short run. Boosted in full, they can make
+            # every score the same.
+            boosts = {name: boost / 4 for name, boost in boosts.items()}
         boosts |= LINK_BOOST if architecture.config.links else {}
         task = dataclasses.replace(task, optimizer=optimizers.boosted(task.optimizer, boosts))
         trainer = self.store.trainer(task, {MODEL: architecture.shapes})
