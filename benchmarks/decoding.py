@@ -9,7 +9,7 @@ import foretelling
 import numpy as np
 import searches
 from contest import TRIAL, Contest, Runner
-from inputs import DEVICE, SETTINGS, SMOLLM2, Inputs
+from inputs import DEVICE, FORETELL, SMOLLM2, Inputs
 from searches import Search
 from tqdm import tqdm
 
@@ -184,8 +184,7 @@ def recursion_one(inputs: Inputs) -> Contest:
 
 
 def starter(inputs: Inputs, count: int = 0) -> Contest:
-    changes = {"recipe": "foretell", "limits": dataclasses.replace(SETTINGS["limits"], rules=32)}
-    shipped = dataclasses.replace(inputs, trained=STARTER, changes=changes, shape=SMOLLM2)
+    shipped = dataclasses.replace(inputs, trained=STARTER, changes=FORETELL, shape=SMOLLM2)
     return recursion(shipped, count)
 
 

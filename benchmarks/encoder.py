@@ -27,7 +27,7 @@ from erec_jax.inputs.sequences import Joined
 from erec_jax.methods import Erec
 from erec_jax.models import pretrained
 from erec_jax.models.bert import BertConfig
-from erec_jax.models.heads import Architecture, Chooser
+from erec_jax.models.heads import Architecture, Chooser, with_scorer
 from erec_jax.objectives.training import MODEL
 from erec_jax.pipeline import evaluation
 from erec_jax.pipeline.corpus_stages import Corpus
@@ -183,9 +183,9 @@ def _plain_bert(setup: Setup) -> Any:
 def predict_erec(inputs: Inputs) -> Contest:
     job, _ = _stages(inputs)
     setup, path = job.setup, inputs.path("copa/copa-test.xml", SAMPLE / "copa_test.csv")
-    params = Architecture(Chooser, job.encode().config).start_from(job.origin.params(), 0)
-    # A new head is zero, with which any two encoders would agree.
-    params["score"]["kernel"] = 0.02 * jax.random.normal(jax.random.key(0), (setup.bert.width, 1))
+    # A new head is zero, with which any two encoders would agree. This is the next-sentence one.
+    start = with_scorer(job.origin.params())
+    params = Architecture(Chooser, job.encode().config).start_from(start, 0)
     predictor = Predictor(setup, job.encode(), jax.device_put(params), job.store.hardware)
 
     def questions(number: int) -> list[Any]:
@@ -195,7 +195,7 @@ def predict_erec(inputs: Inputs) -> Contest:
     def ours(number: int) -> list[int]:
         return [each["choice"] - 1 for each in evaluation.predict(predictor, questions(number))]
 
-    plain = setup.sequencer(None)
+    plain, reference = setup.sequencer(None), list[int]()
 
     def pairs(number: int) -> list[Joined]:
         return list(itertools.chain(*plain.questions(questions(number)).alternatives))
@@ -217,14 +217,18 @@ def predict_erec(inputs: Inputs) -> Contest:
 
         models = {dtype: copy.deepcopy(exact).to(dtype) for dtype in peers.dtypes()}
         if setup.bert.int8:
-            models[torch.qint8] = torch.ao.quantization.quantize_dynamic(exact, {torch.nn.Linear})
+            # As ours, it has a scale for each output and leaves the head alone.
+            layers = {"bert.encoder": torch.ao.quantization.per_channel_dynamic_qconfig}
+            models[torch.qint8] = torch.ao.quantization.quantize_dynamic(exact, layers)
+        reference.extend(peer(exact, 64, 1))
         return {
             f"{dtype}, batches of {size}": functools.partial(peer, model, size)
             for (dtype, model), size in itertools.product(models.items(), (32, 64, 256, 1024))
         }
 
     def compare(mine: list[int], theirs: list[int]) -> str:
-        return f"{np.equal(mine, theirs).sum()} of {QUESTIONS} choices are the same"
+        same = (np.equal(side, reference).sum() for side in (mine, theirs))
+        return "{} against {} of {} choices as in PyTorch's float32".format(*same, QUESTIONS)
 
     def flops(number: int) -> float:
         return Work(sum(len(each.tokens) for each in pairs(number))).forward_flops(

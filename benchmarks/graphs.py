@@ -27,7 +27,7 @@ from erec_jax.graph.settings import Embedding
 from erec_jax.graph.vectors import unit_rows
 
 # The quickest that were found to give each side a micro-F1 of 39.5.
-OURS = Embedding(walks=24, window=2, learning_rate=0.05, epochs=1)
+OURS = Embedding(walks=18, window=2, learning_rate=0.07, epochs=1)
 GENSIM = Embedding(walks=28, window=2, learning_rate=0.05, epochs=1, negatives=2)
 EDGES, NODES = 10_000_000, 80_000
 

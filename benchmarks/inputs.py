@@ -53,6 +53,8 @@ SETTINGS = {
     "decode_batch_size": 0,
     "checkpoint_minutes": 10.0,
 }
+# The changes that give the default recipe.
+FORETELL = {"recipe": "foretell", "limits": dataclasses.replace(SETTINGS["limits"], rules=32)}
 
 
 def seeded_params(shapes: PyTree) -> PyTree:

@@ -10,7 +10,7 @@ import numpy as np
 import peers
 import torch
 from contest import STEPS, Contest, Runner, in_rounds, steps_of
-from inputs import DEVICE, SMOLLM2, Inputs, at_least
+from inputs import DEVICE, FORETELL, SMOLLM2, Inputs, at_least
 
 from coins_jax import layouts
 from coins_jax.core.configs import Adapters
@@ -105,7 +105,7 @@ def train_coins(inputs: Inputs, batch_size: int = 0) -> Contest:
 
 def train_adapter(inputs: Inputs) -> Contest:
     changes = {"model": "HuggingFaceTB/SmolLM2-360M", "adapters": Adapters(rank=16)}
-    return train_coins(dataclasses.replace(inputs, changes=changes, shape=SMOLLM2))
+    return train_coins(dataclasses.replace(inputs, changes=FORETELL | changes, shape=SMOLLM2))
 
 
 def _tensors(pairs: Sequence[Pair]) -> list[torch.Tensor]:

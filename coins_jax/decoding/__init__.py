@@ -121,4 +121,4 @@ def generate(
 
 def _tile(rows: int, beam: int, lanes: Lanes) -> int:
     """Lanes end at very different lengths, so their tiles are small."""
-    return max(1, SEARCH_TILE // beam) if lanes.width == 1 else max(lanes.width, min(32, rows // 4))
+    return max(1, SEARCH_TILE // beam) if lanes.width == 1 else max(lanes.width, min(64, rows // 4))

@@ -105,7 +105,7 @@ class Reader:
     ) -> tuple[Float[Array, "tile length width"], Cache]:
         """Runs `tokens`, which are cached at `places` of `rows` and see the entries `visible`."""
         model, count = self.model, cache[0][0].shape[1 if self.block else 0]
-        storage = storage_for(self.config)(self.config.dtype, rows, places, visible, count)
+        storage = storage_for(self.config)(self.config.cache_dtype, rows, places, visible, count)
 
         def through(storage: Storage, block: Any, x: Array, entries: Sequence[Entries]) -> tuple:
             def attend(query: Heads, key: Heads, value: Heads) -> Heads:

@@ -39,7 +39,8 @@ class Workload(NamedTuple):
 
 
 def _entry_bytes(config: BackboneConfig) -> int:
-    return 2 * config.layers * math.prod(config.cache_shape) * np.dtype(config.dtype).itemsize
+    size = np.dtype(config.cache_dtype).itemsize
+    return 2 * config.layers * math.prod(config.cache_shape) * size
 
 
 def _parameters(config: BackboneConfig) -> int:
@@ -80,7 +81,9 @@ class Batches(NamedTuple):
 
     def per_device(self, searches: Sequence[Workload], items_a_story: int = 1) -> int:
         if self.stories or in_tiles():
-            return items_a_story * (self.stories or ON_A_CPU)
+            # A cache of half the size goes with faster products, which need more rows.
+            usual = ON_A_CPU * (1 if self.config.cache_dtype == "float32" else 2)
+            return items_a_story * (self.stories or usual)
         return items_a_device(self.config, searches, items_a_story * MOST)
 
     def per_host(self, searches: Sequence[Workload], items_a_story: int = 1) -> int:

@@ -83,6 +83,11 @@ class BackboneConfig(abc.ABC):
         return self.heads, self.width // self.heads
 
     @property
+    def cache_dtype(self) -> str:
+        """Beside int8's rounding, that of bfloat16 is small."""
+        return "bfloat16" if self.int8 else self.dtype
+
+    @property
     def table_rows(self) -> int:
         """The vocabulary, padded so that it shards evenly."""
         return round_up(self.vocab_size, 128)
@@ -170,7 +175,7 @@ class Backbone(nnx.Module):
         self.added_rows = nnx.data({name: nnx.Param(jnp.zeros(shape)) for name in names})
         # What `prepare_for_decoding` has taken off every row of the table that gives the logits.
         self.centre: nnx.Param | None = nnx.data(None)
-        # That table as it has rounded it to integers.
+        # That table as it has rounded it to integers, and what it has divided each column by.
         self.rounded_table: nnx.Param | None = nnx.data(None)
 
     def __call__(
@@ -226,7 +231,8 @@ class Backbone(nnx.Module):
         config, name = self.config, self.config.tables[-1]
         flat, table = states.reshape(-1, config.width), getattr(self, name)[...]
         if self.rounded_table is not None:
-            logits = int8.project(flat, self.rounded_table.get_value())
+            rounded, spread = self.rounded_table.get_value()
+            logits = int8.project(flat * spread, rounded)
         elif self.dtype == "bfloat16" and self.centre is None:
             logits = project(flat, table - _centre(table), self.dtype)
         else:
@@ -266,5 +272,8 @@ def _centre(table: Float[Array, "rows width"]) -> Float[Array, " width"]:
 
 
 @jax.jit
-def _rounded_table(table: Float[Array, "rows width"]) -> int8.Matrix:
-    return int8.quantise((table - _centre(table)).T)
+def _rounded_table(table: Float[Array, "rows width"]) -> tuple[int8.Matrix, Float[Array, " width"]]:
+    """GPT-2's final states are huge in the few columns where its table hardly varies."""
+    centred = table - _centre(table)
+    spread = jnp.maximum(centred[::64].std(0), 1e-6)
+    return int8.quantise((centred / spread).T), spread

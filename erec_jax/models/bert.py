@@ -156,12 +156,12 @@ class Fusion(nnx.Module):
         if self.attention:
             e = self.attention(e, e, events.mask, dropout)
         signal = times(jax.lax.collapse(e, 0, 2), self.kernel.get_value(), self.dtype)
-        signal = signal.reshape(*e.shape[:2], -1)
+        signal, shares = signal.reshape(*e.shape[:2], -1), events.placing
         if self.link_weights is not None:
-            inner += einsum("rtl,li->rti", "float32", events.links, self.link_weights[...])
-        hidden = gelu(
-            inner + einsum("rts,rsi->rti", self.dtype, events.placing, signal) + self.bias[...]
-        )
+            # As further slots, the links need no product of their own.
+            signal = jnp.hstack([signal, jnp.tile(self.link_weights[...], (len(e), 1, 1))])
+            shares = jnp.dstack([shares, events.links])
+        hidden = gelu(inner + einsum("rts,rsi->rti", self.dtype, shares, signal) + self.bias[...])
         if self.out and self.norm:
             on_slots = einsum("rts,rti->rsi", self.dtype, events.placing, hidden)
             e = self.norm(e + dropout(self.out(on_slots)))

@@ -11,8 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from references import vocabulary
 
-from coins_jax import layouts
-from coins_jax.core.nn import int8, parameters
+from coins_jax import layouts, methods
+from coins_jax.core import config_files
+from coins_jax.core.nn import int8, kernels, parameters
 from coins_jax.core.parallel import mesh
 from coins_jax.core.parallel.microbatches import Hardware
 from coins_jax.core.training.trainer import Trainer
@@ -20,7 +21,7 @@ from coins_jax.decoding.cache import ALONE, log_probabilities
 from coins_jax.gpt2 import GPT2Config
 from coins_jax.models import pretrained
 from coins_jax.packing import Pair
-from coins_jax.settings import StoryTraining
+from coins_jax.settings import Settings, StoryTraining
 from coins_jax.training import Boosts, language_task
 
 IDS = np.random.default_rng(0).integers(200, size=40)
@@ -31,7 +32,7 @@ def error(got, want):
 
 
 @settings(max_examples=10, deadline=None)
-@given(seed=st.integers(0, 99), tokens=st.sampled_from([3, 20]), scale=st.integers(-9, 9))
+@given(seed=st.integers(0, 99), tokens=st.sampled_from([3, 80]), scale=st.integers(-9, 9))
 def test_a_product_and_its_gradient_are_near_the_exact_ones_at_any_scale(seed, tokens, scale):
     rng = np.random.default_rng(seed)
     kernel, x, cotangent = (
@@ -68,7 +69,7 @@ def test_real_probabilities_survive_through_the_cache():
         return jax.jit(log_probabilities, static_argnums=3)(model, rows, wanted, ALONE)
 
     exact, rounded = map(of_tokens, (False, True))
-    assert 0 < abs(exact - rounded).mean() < 0.1
+    assert 0 < abs(exact - rounded).mean() < 0.05
 
 
 def test_adapters_learn_the_same_over_a_base_of_integers():
@@ -95,3 +96,18 @@ def test_adapters_learn_the_same_over_a_base_of_integers():
     (loss, gradient), (exact_loss, exact) = map(step, (True, False))
     assert loss == pytest.approx(exact_loss, rel=1e-3)
     assert 0 < error(gradient, exact) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("recipe", "dtype", "rounds"),
+    [
+        ("foretell", "auto", True),
+        ("foretell", "float32", False),
+        ("paper", "auto", False),
+        ("paper", "int8", True),
+    ],
+)
+def test_the_papers_recipe_rounds_only_on_request(recipe, dtype, rounds, monkeypatch):
+    monkeypatch.setattr(kernels, "cpu_features", lambda: {"avx512_vnni"})
+    chosen = config_files.to_settings(Settings, "coins", {"recipe": recipe, "dtype": dtype})
+    assert methods.configured(GPT2Config(300), chosen, vocabulary()).int8 == rounds

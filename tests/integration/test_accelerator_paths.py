@@ -171,7 +171,7 @@ def test_running_out_of_memory_names_the_setting(
 
 
 def test_annotation_and_completion_use_every_device(tiny_run):
-    method = methods.load(tiny_run("coins").workdir)
+    method = methods.load(tiny_run("coins").workdir, dtype="float32")
     for model in (method.annotator.writer().model, *method.models):
         assert jax.tree.leaves(model)[0].sharding.device_set == set(jax.local_devices())
     assert method.batch_size() == workloads.ON_A_CPU * jax.local_device_count()

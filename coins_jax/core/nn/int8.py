@@ -57,9 +57,9 @@ def quantise(kernel: Float[Array, "inputs outputs"], backward: bool = False) -> 
 def _product(x: Float[Array, "tokens inputs"], weights: Rows) -> Float[Array, "tokens outputs"]:
     integers, scales = _rounded(x)
     times = functools.partial(jnp.einsum, "ai,bi->ab", preferred_element_type=jnp.int32)
-    if len(x) <= 16:
-        # XLA repacks its second operand, so that should be the few tokens. Without the barrier it
-        # would swap the operands back.
+    if len(x) <= (64 if len(weights.scales) <= 8192 else 16):
+        # XLA repacks its second operand, so that should be the few tokens, unless turning the
+        # result round costs more. Without the barrier it would swap the operands back.
         sums = jax.lax.optimization_barrier(
             stacks.use(weights.integers, lambda w: times(w, integers))
         ).T

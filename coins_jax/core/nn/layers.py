@@ -180,6 +180,9 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         flat, kernel = x.reshape(-1, x.shape[-1]), self.kernel.get_value()
+        if self.decodes and self.down is not None and backend() == "cpu":
+            # Or XLA would compute it once for the kernel and again for the adapter.
+            flat = jax.lax.optimization_barrier(flat)
         if self.transposed:
             y = stacks.use(kernel, lambda matrix: project(flat, matrix, self.dtype))
         else:

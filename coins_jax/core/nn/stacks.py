@@ -19,11 +19,18 @@ class Choice(NamedTuple):
     matrices: Sequence[Array]
 
 
+def item(stacked: Array, index: Int[Array, ""]) -> Array:
+    """As a copy. XLA would fuse the slice into its users, and a CPU then runs them unvectorised."""
+    return jax.lax.optimization_barrier(stacked[index])
+
+
 def use(matrix: Array | Choice, product: Callable[[Array], Array]) -> Array:
     """A CPU would copy a slice of stacked matrices, which takes longer than a few tokens do."""
     if not isinstance(matrix, Choice):
         return product(matrix)
-    return jax.lax.switch(matrix.layer, [functools.partial(product, m) for m in matrix.matrices])
+    # Jitted, so that it is traced once for all branches.
+    once = jax.jit(product)
+    return jax.lax.switch(matrix.layer, [functools.partial(once, m) for m in matrix.matrices])
 
 
 def stack[Layer: PyTree](layers: Sequence[Layer]) -> Callable[[Int[Array, ""]], Layer]:
@@ -33,7 +40,8 @@ def stack[Layer: PyTree](layers: Sequence[Layer]) -> Callable[[Int[Array, ""]], 
         is_kernel = "kernel" in jax.tree_util.keystr(path) and leaves[0].ndim == 2
         if is_kernel and leaves[0].size >= LARGE:
             return functools.partial(Choice, matrices=leaves)
-        return jnp.stack(leaves).__getitem__
+        stacked = jnp.stack(leaves)
+        return lambda layer: item(stacked, layer)
 
     getters = jax.tree.map_with_path(join, *layers)
     return lambda layer: jax.tree.map(lambda get: get(layer), getters)
