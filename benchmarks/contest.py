@@ -32,8 +32,6 @@ class Contest(NamedTuple):
     trains: bool = False
     # Whether those products are of integers.
     int8: bool = False
-    # Caps the rounds of long work.
-    most_rounds: int = sys.maxsize
 
 
 def in_rounds(step: Callable[[int], Any]) -> Runner:
@@ -72,7 +70,7 @@ def measure(contest: Contest, rounds: int, limit: Callable[[], float]) -> dict[s
     if contest.trains:
         # The peer has had several steps in which to touch its memory for the first time.
         timed("ours, warming up", contest.ours, TRIAL)
-    numbers = range(1, min(rounds, contest.most_rounds) + 1)
+    numbers = range(1, rounds + 1)
     turns = [(timed("ours", contest.ours, n), timed(best, peers[best], n)) for n in numbers]
     ours, peer = (statistics.mean(turn[side][0] for turn in turns) for side in range(2))
     flops = statistics.mean(map(contest.flops, numbers)) if contest.flops else None

@@ -24,7 +24,7 @@ from coins_jax.layouts import PAD, unpad
 from coins_jax.methods.base import Completion
 from coins_jax.recursion import write
 
-PROMPTS, NEW_TOKENS, STORIES = 32, 24, 64
+PROMPTS, NEW_TOKENS, STORIES = 32, 24, 32
 
 
 def beam(inputs: Inputs) -> Contest:
@@ -166,7 +166,6 @@ def recursion(inputs: Inputs, count: int = 0) -> Contest:
         # The peer has no penalty for repeats, so the two part at the first sentence.
         return f"{sum(map(list.__eq__, mine, theirs))} of {len(mine)} first rule sets are the same"
 
-    most = 1 if is_long else 15
     return Contest(
         "stories/s",
         count,
@@ -175,7 +174,6 @@ def recursion(inputs: Inputs, count: int = 0) -> Contest:
         compare,
         flops,
         int8=method.backbones.config.int8,
-        most_rounds=most,
     )
 
 

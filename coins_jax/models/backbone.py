@@ -85,7 +85,7 @@ class BackboneConfig(abc.ABC):
     @property
     def cache_dtype(self) -> str:
         """Beside int8's rounding, that of bfloat16 is small."""
-        return "bfloat16" if self.int8 else self.dtype
+        return "bfloat16" if self.int8 and self.width >= int8.NARROWEST else self.dtype
 
     @property
     def table_rows(self) -> int:
