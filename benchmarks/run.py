@@ -67,7 +67,10 @@ def measure_apart(name: str) -> dict[str, Any]:
     """In a process of its own, so that no row inherits another's memory."""
     print(name, file=sys.stderr)
     command = [sys.executable, *sys.argv, f"--only={name}", "--json"]
-    return json.loads(subprocess.check_output(command))[0]
+    (row,) = json.loads(subprocess.check_output(command))
+    # All rows can take an hour, and one that fails should not lose those before it.
+    print(" ", json.dumps(row), file=sys.stderr)
+    return row
 
 
 def main() -> None:

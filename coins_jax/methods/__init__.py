@@ -5,7 +5,7 @@ import dataclasses
 from etils.epath import Path
 
 from coins_jax.core import configs, registry
-from coins_jax.core.nn.precision import resolve_dtype, uses_int8
+from coins_jax.core.nn.precision import resolve_dtype
 from coins_jax.core.parallel.mesh import MeshShape
 from coins_jax.core.parallel.microbatches import Hardware
 from coins_jax.core.workflow import stages
@@ -42,13 +42,11 @@ def configured(
     config: BackboneConfig, settings: Settings, vocabulary: Vocabulary
 ) -> BackboneConfig:
     """The architecture, with all that a run sets."""
-    # Rounding has been judged under the default recipe, so the paper's gets it only on request.
-    may_round = settings.recipe != "paper" or settings.dtype == "int8"
     return dataclasses.replace(
         config,
         dropout=settings.dropout,
         dtype=resolve_dtype(settings.dtype),
-        int8=may_round and uses_int8(settings.dtype),
+        int8=settings.dtype == "int8",
         remat=settings.remat,
         rank=settings.adapters.rank,
         added=vocabulary.marks.added,

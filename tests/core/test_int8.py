@@ -11,9 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from references import vocabulary
 
-from coins_jax import layouts, methods
-from coins_jax.core import config_files
-from coins_jax.core.nn import int8, kernels, parameters
+from coins_jax import layouts
+from coins_jax.core.nn import int8, parameters
 from coins_jax.core.parallel import mesh
 from coins_jax.core.parallel.microbatches import Hardware
 from coins_jax.core.training.trainer import Trainer
@@ -21,7 +20,7 @@ from coins_jax.decoding.cache import ALONE, log_probabilities
 from coins_jax.gpt2 import GPT2Config
 from coins_jax.models import pretrained
 from coins_jax.packing import Pair
-from coins_jax.settings import Settings, StoryTraining
+from coins_jax.settings import StoryTraining
 from coins_jax.training import Boosts, language_task
 
 IDS = np.random.default_rng(0).integers(200, size=40)
@@ -96,18 +95,3 @@ def test_adapters_learn_the_same_over_a_base_of_integers():
     (loss, gradient), (exact_loss, exact) = map(step, (True, False))
     assert loss == pytest.approx(exact_loss, rel=1e-3)
     assert 0 < error(gradient, exact) < 0.05
-
-
-@pytest.mark.parametrize(
-    ("recipe", "dtype", "rounds"),
-    [
-        ("foretell", "auto", True),
-        ("foretell", "float32", False),
-        ("paper", "auto", False),
-        ("paper", "int8", True),
-    ],
-)
-def test_the_papers_recipe_rounds_only_on_request(recipe, dtype, rounds, monkeypatch):
-    monkeypatch.setattr(kernels, "cpu_features", lambda: {"avx512_vnni"})
-    chosen = config_files.to_settings(Settings, "coins", {"recipe": recipe, "dtype": dtype})
-    assert methods.configured(GPT2Config(300), chosen, vocabulary()).int8 == rounds
