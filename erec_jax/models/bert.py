@@ -159,7 +159,7 @@ class Fusion(nnx.Module):
         signal, shares = signal.reshape(*e.shape[:2], -1), events.placing
         if self.link_weights is not None:
             # As further slots, the links need no product of their own.
-            signal = jnp.hstack([signal, jnp.tile(self.link_weights[...], (len(e), 1, 1))])
+            signal = jnp.hstack([signal, jax.lax.broadcast(self.link_weights[...], e.shape[:1])])
             shares = jnp.dstack([shares, events.links])
         hidden = gelu(inner + einsum("rts,rsi->rti", self.dtype, shares, signal) + self.bias[...])
         if self.out and self.norm:
