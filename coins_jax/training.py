@@ -24,6 +24,10 @@ from coins_jax.settings import StoryTraining
 
 # Makes an optimiser from the number of steps in all, and in an epoch.
 Optimizer = Callable[[int, int], optax.GradientTransformation]
+# From so many stories on, a batch has rows enough for many devices or for large microbatches.
+LARGE_BATCH = 64
+# A CPU adds up whole gradients as slowly as it runs 180 tokens, so its microbatches hold so many.
+CPU_TOKENS = 1280
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,10 +129,12 @@ def language_task(
         batches = [list(map(packing.size, examples(each, name))) for each in sample]
         sizes = [packing.size(example) for item in train for example in item[name]]
         # By the batch and not by the mesh, since the shape decides the dropout masks.
-        return packing.best_shape(batches, largest(sizes), 16 if epochs.batch_size >= 64 else 1)
+        return packing.best_shape(batches, largest(sizes), 16 if is_large else 1)
 
     epochs = Epochs(len(train), training.batch_size, training.epochs)
+    is_large = training.batch_size >= LARGE_BATCH
     shapes = {name: shape(name) for name in train[0]}
+    widest = max(each.tokens for each in shapes.values())
     return story_task(
         loss(config),
         boosted_adam(training, config, boosts),
@@ -147,4 +153,5 @@ def language_task(
         dtype=config.dtype,
         int8=config.int8,
         rows_an_item=max(len(part) for item in train for part in item.values()),
+        cpu_rows=max(1, CPU_TOKENS // widest) if is_large and not config.rank else 1,
     )

@@ -25,7 +25,7 @@ from coins_jax.core.parallel.mesh import (
 )
 from coins_jax.core.training.batching import bucket
 
-# On an accelerator, starting a microbatch and summing its gradients take as long as so many rows.
+# Starting a microbatch and summing its gradients are taken to last as long as so many rows.
 MICROBATCH_COST = 6
 REMEDY = "lower --config.rows_per_device, set --config.remat=true, or raise --config.mesh.fsdp"
 
@@ -78,11 +78,10 @@ def into_microbatches(rows: PyTree, microbatch_size: int, max_rows: int) -> Micr
 
 
 def microbatch_rows(hardware: Hardware, batches: Sequence[int], cpu_rows: int, most: float) -> int:
-    """For batches of so many rows, on accelerators that each have room for `most`."""
+    """For batches of so many rows. An accelerator takes at most `most`, and a CPU `cpu_rows`."""
     groups = row_groups(hardware.mesh)
     needed = np.maximum(1, np.ceil(np.divide(batches, groups))).astype(int)
-    if backend() == "cpu":
-        return groups * (hardware.rows_per_device or min(cpu_rows, int(needed.max())))
+    most = cpu_rows if backend() == "cpu" else most
 
     def cost(rows: int) -> float:
         return float(np.ceil(needed / rows).sum() * (rows + MICROBATCH_COST))
