@@ -9,6 +9,7 @@ from typing import Any
 from etils.epath import Path
 
 from coins_jax.core.errors import UserError
+from coins_jax.core.io.files import hash_texts
 from coins_jax.core.nn.parameters import Params
 from coins_jax.core.parallel.loads import Load
 from coins_jax.core.training.checkpoints import Checkpoint
@@ -17,7 +18,7 @@ from coins_jax.core.workflow import stages
 from coins_jax.core.workflow.stages import Stage
 from coins_jax.data.records import Annotation, Story
 from coins_jax.data.silver import RuleSets
-from coins_jax.data.splits import Corpus
+from coins_jax.data.splits import Corpus, content_hash
 from coins_jax.decoding import rules
 from coins_jax.decoding.rules import RuleWriter
 from coins_jax.decoding.workloads import Batches
@@ -78,7 +79,13 @@ class Annotator:
             train,
             costs.annotator(self.settings, corpus.annotator_train),
             dry_trainer=lambda: self._trainer(corpus),
-            ignores=(*IGNORED, "silver_beam", "limits.beam", "limits.rule_beam"),
+            # It sees no training story, so one serves both tasks and every size of data.
+            ignores=(*IGNORED, "silver_beam", "limits.beam", "limits.rule_beam", "task", "data"),
+            reads=(
+                *map(content_hash, (corpus.annotator_train, corpus.annotator_dev)),
+                # A random model's is learnt from the stories.
+                hash_texts([self.sequencer.vocabulary.tokenizer.to_str()]),
+            ),
         )
 
     def _trainer(self, corpus: Corpus) -> Trainer:

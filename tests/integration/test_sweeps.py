@@ -50,7 +50,7 @@ def test_a_sweep_is_split_shares_survives_resumes_and_tabulates(tmp_path, capsys
 
     def in_this_process(planned, job, reuse):
         settings = [f"--config.{key}={value}" for key, value in job.overrides.items()]
-        places = [f"--workdir={job.workdir}", f"--shared={tmp_path / command.SHARED}"]
+        places = [f"--workdir={job.workdir}", f"--shared={planned.shared}"]
         statuses.append(
             erec_jax.cli.main(["train", f"--config={planned.config}", *places, *settings])
         )

@@ -67,9 +67,6 @@ class Commands:
             "--workdir", type=path, default=f"runs/{system}", help="default: %(default)s"
         )
         train.add_argument("--redo", metavar="STAGE", help="discard this stage and the later ones")
-        train.add_argument(
-            "--shared", type=path, metavar="FOLDER", help="where runs share their finished stages"
-        )
 
         sweep = self.add("sweep", "Run a table's methods with several seeds, and write the table.")
         sweep.epilog = "--config.KEY=VALUE changes a setting of every run."
@@ -86,6 +83,9 @@ class Commands:
         sweep.add_argument("--index", type=int, default=0, help="of this machine, from 0")
         sweep.add_argument("--table_only", action="store_true", help="tabulate what has finished")
         for command in (train, sweep):
+            command.add_argument(
+                "--shared", type=path, metavar="FOLDER", help="where runs share finished stages"
+            )
             command.add_argument(
                 "--reuse", action="store_true", help="keep stages that older code ran"
             )

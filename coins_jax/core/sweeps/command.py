@@ -20,7 +20,6 @@ from coins_jax.core.workflow.stages import Stage
 
 logger = logging.getLogger(__name__)
 
-SHARED = "stages"
 _STOPPED, _INTERRUPTED = 128 + signal.SIGTERM, 128 + signal.SIGINT
 
 
@@ -102,7 +101,7 @@ def _train(planned: Plan, job: Job, reuse: bool) -> bool:
         *(sys.executable, "-P", "-m", f"{planned.system}_jax", "train"),
         f"--config={planned.config}",
         f"--workdir={job.workdir}",
-        f"--shared={planned.root / SHARED}",
+        f"--shared={planned.shared}",
         *(f"--config.{key}={value}" for key, value in job.overrides.items()),
         *["--reuse"] * reuse,
     ]

@@ -58,6 +58,8 @@ class Plan:
     seeds: Sequence[int]
     reseeds_all: bool
     root: Path
+    # The folder of stages that runs have in common.
+    shared: Path
 
     @property
     def config(self) -> str:
@@ -157,6 +159,7 @@ def make(args: argparse.Namespace, system: str) -> Plan:
         seeds=seeds,
         reseeds_all=args.reseed == "all",
         root=args.workdir,
+        shared=args.shared or args.workdir / "stages",
     )
 
 

@@ -60,7 +60,7 @@ class Store:
         codes = [stages.read_record(self.workdir, each.name)["code"] for each in earlier]
         # Nor may one that was built on edited output.
         outputs = files.digests(self.workdir / name for each in earlier for name in each.outputs)
-        return files.hash_texts(map(repr, [*facts, *codes, *outputs]))
+        return files.hash_texts(map(repr, [*facts, *stage.reads, *codes, *outputs]))
 
 
 def _matters(key: str, ignored: Collection[str]) -> bool:

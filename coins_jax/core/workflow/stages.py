@@ -54,6 +54,8 @@ class Stage(NamedTuple):
     # Config keys and sections that cannot affect it or an earlier stage. Runs that differ only in
     # these can share it.
     ignores: tuple[str, ...] = ()
+    # Hashes of what it does read of the data, if it ignores the rest.
+    reads: tuple[str, ...] = ()
     # The files that it leaves in the workdir, besides checkpoints, logs and counts.
     outputs: tuple[PathLike, ...] = ()
     # Checks a finished stage's outputs, and raises if the later stages could not use them.
