@@ -11,7 +11,7 @@ from coins_jax.settings import Analyses, Choice, Grf, Knowledge, Recurrent
 
 def get_config(preset: str = "") -> ConfigDict:
     config = ConfigDict()
-    config.method = "coins"  # Or gpt2, ke, glucose_gpt2, gpt2_omcs, grf, seq2seq, ie_ga.
+    config.method = "coins"  # Or a baseline of docs/baselines.md, such as gpt2.
     config.task = "nsc"  # Or seg.
     config.recipe = "auto"  # Or foretell, paper.
     config.rules = "auto"  # Or specific, general.

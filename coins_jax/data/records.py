@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Self
 
@@ -74,6 +75,10 @@ class Story:
         slot, *later = self.missing
         sentences = (*self.sentences[:slot], sentence, *self.sentences[slot + 1 :])
         return dataclasses.replace(self, sentences=sentences, missing=tuple(later))
+
+    def by_step(self) -> list[Self]:
+        """As each step would find it, if the steps before wrote the gold sentences."""
+        return [*itertools.accumulate(self.gold[:-1], type(self).with_next, initial=self)]
 
     def without_gold(self) -> Self:
         given = ("" if slot in self.missing else text for slot, text in enumerate(self.sentences))

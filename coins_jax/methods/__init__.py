@@ -24,6 +24,7 @@ from coins_jax.training import Boosts
 METHODS = {
     "coins": "coins_jax.methods.coins:Coins",
     "gpt2": "coins_jax.methods.gpt2:PlainGPT2",
+    "gpt2_stepwise": "coins_jax.methods.stepwise:StepwiseGPT2",
     "ke": "coins_jax.methods.knowledge:KnowledgeEnhanced",
     "glucose_gpt2": "coins_jax.methods.knowledge:GlucoseGPT2",
     "gpt2_omcs": "coins_jax.methods.knowledge:GPT2OMCS",

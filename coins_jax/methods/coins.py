@@ -301,9 +301,7 @@ class Coins(Method):
         """What the rule model writes at each step if the steps before wrote the gold sentences."""
         sequencer = self.sequencer
         # A first step has no step before it, so its rules are those of the completion.
-        later = [
-            [*itertools.accumulate(s.gold[:-1], Story.with_next, initial=s)][1:] for s in stories
-        ]
+        later = [story.by_step()[1:] for story in stories]
         questions = [
             sequencer.question(story, story.missing, slot, relation)
             for steps in later

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 from coins_jax.core.nn.work import TRAINING_COST
 from coins_jax.data.records import Annotation, Story
-from coins_jax.settings import Settings
+from coins_jax.settings import Settings, StoryTraining
 
-# Usual lengths in ROCStories.
-STORY, SENTENCE, EVENT = 55, 12, 8
+# Usual lengths in ROCStories and GLUCOSE.
+STORY, SENTENCE, RULE, EVENT = 55, 12, 22, 8
+# An optimiser's step passes over every weight several times, which takes as long as so many tokens.
+UPDATE = 600
 # Tokens times weights, to judge a story and its two references.
 JUDGING = 2e11
 
@@ -30,12 +32,20 @@ def _foretells(settings: Settings) -> bool:
     return settings.recipe == "foretell"
 
 
+def _training(settings: Settings, training: StoryTraining, tokens: float, items: int) -> float:
+    """`tokens` and `items` are those of an epoch. An item counts once for each model."""
+    updates = 0 if settings.adapters.rank else items / training.batch_size
+    return training.epochs * (TRAINING_COST * tokens + UPDATE * updates)
+
+
 def annotator(settings: Settings, annotations: Sequence[Annotation]) -> float:
-    tokens = len(annotations) * (STORY + settings.limits.rules)
+    rules = sum(len(each.effect + each.cause) for each in annotations)
+    items = len(annotations)
+    tokens = items * (STORY + SENTENCE) + rules * RULE
     if _foretells(settings):
-        sides = 2 * sum(len(each.effect + each.cause) for each in annotations)
-        tokens = STORY * len({each.story.key for each in annotations}) + sides * EVENT
-    return TRAINING_COST * settings.annotator.epochs * tokens
+        items = len({each.story.key for each in annotations})
+        tokens = items * STORY + rules * 2 * EVENT
+    return _training(settings, settings.annotator, tokens, items)
 
 
 def silver(settings: Settings, stories: Sequence[Story]) -> float:
@@ -49,15 +59,21 @@ def joint(settings: Settings, stories: Sequence[Story]) -> float:
     tokens = _gaps(stories) * 2 * (STORY + SENTENCE + _rule_tokens(settings))
     if _foretells(settings):
         tokens = len(stories) * 3 * STORY + _gaps(stories) * (3 * SENTENCE + 4 * EVENT)
-    return TRAINING_COST * settings.training.epochs * tokens
+    return _training(settings, settings.training, tokens, 2 * len(stories))
 
 
 def plain_training(settings: Settings, stories: Sequence[Story]) -> float:
-    return TRAINING_COST * settings.training.epochs * len(stories) * STORY
+    return _training(settings, settings.training, len(stories) * STORY, len(stories))
+
+
+def stepwise_training(settings: Settings, stories: Sequence[Story]) -> float:
+    """Each further step reads the sentence before it and the ending again."""
+    tokens = len(stories) * STORY + (_gaps(stories) - len(stories)) * 2 * SENTENCE
+    return _training(settings, settings.training, tokens, len(stories))
 
 
 def knowledge(settings: Settings, sentences: Sequence[str]) -> float:
-    return TRAINING_COST * settings.knowledge.epochs * len(sentences) * SENTENCE
+    return _training(settings, settings.knowledge, len(sentences) * SENTENCE, len(sentences))
 
 
 def generation(settings: Settings, stories: Sequence[Story], *, rules: bool) -> float:
@@ -72,6 +88,8 @@ def generation(settings: Settings, stories: Sequence[Story], *, rules: bool) -> 
     return _gaps(stories) * step
 
 
-def scoring_share(settings: Settings) -> float:
-    """Of generation: rules for the perplexity, the oracle, and the analyses that are asked for."""
+def scoring_share(settings: Settings, *, rules: bool) -> float:
+    """Of generation: the perplexity with its rules, the oracle, and the analyses asked for."""
+    if not rules:
+        return 0.3
     return 0.7 + 1.4 * settings.analyses.ablations + 0.2 * settings.analyses.other_rules

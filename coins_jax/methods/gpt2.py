@@ -17,7 +17,7 @@ from coins_jax.layouts import Tokens
 from coins_jax.methods.base import Likelihoods, Start
 from coins_jax.methods.one_pass import OnePass
 from coins_jax.models.backbone import Backbone
-from coins_jax.packing import Pair
+from coins_jax.packing import Example, Pair
 from coins_jax.recursion import write
 
 
@@ -34,6 +34,9 @@ class PlainGPT2(OnePass):
         view = sequencer.view(story, story.missing)
         return sequencer.pair(sequencer.context(view), view.slots[view.missing].reshape(-1))
 
+    def example(self, story: Story) -> Example:
+        return [self.pair(story)]
+
     def prompts(self, stories: Sequence[Story], rows: int) -> Int[np.ndarray, "rows length"]:
         prompts = [self.pair(story).prompt for story in stories]
         return layouts.stack(prompts, (rows, bucket(max(map(len, prompts)), PROMPT)))
@@ -43,7 +46,7 @@ class PlainGPT2(OnePass):
 
     def trainer(self, corpus: Corpus) -> Trainer:
         train, dev = (
-            [{self.writer: [[self.pair(story)]]} for story in split]
+            [{self.writer: [self.example(story)]} for story in split]
             for split in (corpus.train, corpus.dev)
         )
         settings = self.settings
@@ -63,7 +66,7 @@ class PlainGPT2(OnePass):
         return [*np.asarray(written)]
 
     def likelihoods(self, stories: Sequence[Story]) -> Likelihoods:
-        examples = [[[self.pair(story)]] for story in stories]
+        examples = [[[pair] for pair in self.example(story)] for story in stories]
         return likelihoods(
             self.backbones.config, self.store.hardware, self.params(self.writer), examples
         )

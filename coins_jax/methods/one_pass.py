@@ -51,6 +51,9 @@ class OnePass(Method):
     def decode(self, tokens: Tokens) -> str:
         return self.vocabulary.decode(tokens)
 
+    def training_cost(self, stories: Sequence[Story]) -> float:
+        return costs.plain_training(self.settings, stories)
+
     def training_stages(self, corpus: Corpus, start: Start) -> list[Stage]:
         def initial() -> dict[str, PyTree]:
             if start.earlier:
@@ -60,11 +63,10 @@ class OnePass(Method):
         def train(folder: Path) -> dict[str, Any]:
             return self.trainer(corpus).train(initial, folder)
 
-        tokens = costs.plain_training(self.settings, corpus.train)
         stage = Stage(
             self.stage,
             train,
-            tokens,
+            self.training_cost(corpus.train),
             dry_trainer=lambda: self.trainer(corpus),
             ignores=AFTER_TRAINING,
         )
@@ -80,10 +82,10 @@ class OnePass(Method):
             }
             written = self.write([*group.values()], rows, count * self.settings.limits.sentence)
             for (at, story), tokens in zip(group.items(), written, strict=False):
-                completions[at] = to_completion(story, self._steps(tokens, story.missing))
+                completions[at] = to_completion(story, self.steps(tokens, story.missing))
         return [completions[at] for at in range(len(stories))]
 
-    def _steps(self, tokens: Tokens, slots: Sequence[int]) -> list[Step]:
+    def steps(self, tokens: Tokens, slots: Sequence[int]) -> list[Step]:
         """The text dealt out to the slots: the last takes any surplus, and may stay empty."""
         count = len(slots)
         parts = split_into(self.decode(tokens), count) + [""] * count

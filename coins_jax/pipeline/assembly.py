@@ -137,7 +137,7 @@ def _scoring_stages(method: Method, corpus: Corpus) -> list[Stage]:
 
     tokens = costs.generation(method.settings, corpus.test, rules=method.uses_rules)
     load = functools.cache(lambda: method.generation_load(corpus.test))
-    share = costs.scoring_share(method.settings)
+    share = costs.scoring_share(method.settings, rules=method.uses_rules)
     # The tiny preset downloads nothing.
     is_judged = method.settings.model != "random" or not method.has_backbone
     judging = is_judged * stories_to_judge(len(corpus.test)) * costs.JUDGING / method.weights()

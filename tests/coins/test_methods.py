@@ -9,12 +9,15 @@ import numpy as np
 import optax
 import pytest
 import sacrebleu
-from references import vocabulary
+from etils.epath import Path
+from references import saved_backbone, vocabulary
 from runs import ROOT, read
 
 from coins_jax import gpt2, layouts, packing
 from coins_jax.cli import main
+from coins_jax.core.config_files import read_config
 from coins_jax.core.workflow.selfcheck import large_random_params
+from coins_jax.core.workflow.sharing import Store
 from coins_jax.data.records import Story
 from coins_jax.data.splits import SAMPLE
 from coins_jax.data.stories import read_stories
@@ -23,6 +26,7 @@ from coins_jax.inputs.sequences import Sequencer
 from coins_jax.layouts import PAD, Limits, unpad
 from coins_jax.methods import METHODS
 from coins_jax.methods.coins import _from_other_stories
+from coins_jax.pipeline import assembly
 from coins_jax.recursion import Stepper
 
 FEW = read_stories(str(SAMPLE / "train.csv"))[:3]
@@ -80,7 +84,7 @@ def test_a_recurrent_method_trains_and_writes_endings(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"method": "gpt3"}, "use one of coins, gpt2, ke"),
+        ({"method": "gpt3"}, "use one of coins, gpt2, gpt2_stepwise, ke"),
         ({"method": "seq2seq", "task": "nsc"}, "train it with --config.task=seg"),
         ({"method": "gpt2", "analyses__ablations": True}, "has no rules"),
         ({"method": "grf", "data__train": SAMPLE / "train.csv"}, "needs data.conceptnet"),
@@ -114,6 +118,23 @@ def test_the_ablations_layouts(shown, want):
     prompt = unpad(sequencer.layout.sentence_prompt(*view, rules, shown))
     text = vocabulary().tokenizer.decode(prompt.tolist(), skip_special_tokens=False)
     assert text.replace("[", " [").split() == want.split()
+
+
+def test_one_annotator_serves_all_runs_that_would_train_it_alike(tmp_path):
+    gpt2 = saved_backbone("gpt2", tmp_path / "model")
+
+    def key(model=gpt2, **settings):
+        given = {f"data.{name}": SAMPLE / DATA[name] for name in ("dev", "test", "glucose")}
+        given |= {"data.train": SAMPLE / "train.csv", "model": model}
+        given |= {name.replace("__", "."): value for name, value in settings.items()}
+        values = read_config("coins:tiny", {name: str(value) for name, value in given.items()})
+        pipeline = assembly.build(values, Path(tmp_path, "run"))
+        return Store(tmp_path, tmp_path, pipeline.identity(), "")._key(pipeline.stages[0], [])
+
+    usual = key()
+    assert key(task="seg", data__max_train=5, data__max_test=2) == usual
+    assert usual not in (key(data__max_glucose=5), key(data__split_seed=1), key(dropout=0))
+    assert key("random", data__max_train=5) != key("random")
 
 
 def test_no_story_of_the_control_keeps_its_own_rules():

@@ -8,12 +8,15 @@ import pytest
 import torch
 from references import from_torch, plain_beam_search, torch_gpt2, torch_log_probs, vocabulary
 
+from coins_jax import methods
+from coins_jax.core import config_files
 from coins_jax.core.parallel import mesh
 from coins_jax.data.records import Story
 from coins_jax.decoding.completion import run_recursion, to_drafts
 from coins_jax.gpt2 import GPT2Config
 from coins_jax.inputs.sequences import Sequencer
 from coins_jax.layouts import Limits, unpad
+from coins_jax.settings import Settings
 
 LIMITS = Limits(sentence=6, rules=12, beam=3, rule_beam=0, repeat_penalty=0)
 A, B, C, D = "Ann baked a cake.", "It smelled good.", "Bo ran home.", "Why would nobody want some?"
@@ -67,15 +70,20 @@ def decode(model, prompt, limit, banned, width=LIMITS.beam, known=(), penalty=0)
     return tokens[:-1]
 
 
+def plain_context(known):
+    marks = vocabulary().marks
+    context = [marks.sos]
+    for at, sentence in enumerate(known):
+        context += [marks.sep] * bool(sentence and at and not known[at - 1]) + sentence
+    return [*context, marks.eos]
+
+
 def plain_steps(story, forced=None, limits=LIMITS):
     """For each missing sentence: the rule prompts, the rules and the sentence."""
     marks, (rule_model, sentence_model) = vocabulary().marks, torch_models()
     known = [vocabulary().encode(text).tolist() for text in story.sentences]
     for step, slot in enumerate(story.missing):
-        context = [marks.sos]
-        for at, sentence in enumerate(known):
-            context += [marks.sep] * bool(sentence and at and not known[at - 1]) + sentence
-        context.append(marks.eos)
+        context = plain_context(known)
         subjects = known[slot - 1] if slot else None, next(filter(None, known[slot:]), None)
         prompts, rules, knowledge = [[], []], [[], []], []
         for relation, marker in enumerate((marks.effect, marks.cause)):
@@ -201,3 +209,38 @@ def test_memory_holds_the_rule_models_states_at_the_rule_tokens():
 def test_bfloat16_mostly_writes_the_same(together):
     rounded = recurse(STORIES, "bfloat16")
     assert (rounded.rules[:, 0] == together.rules[:, 0]).all(-1).mean() > 0.5
+
+
+@pytest.fixture
+def stepwise(tmp_path):
+    config, params = from_torch(torch_models()[1])
+    given = {"method": "gpt2_stepwise", "recipe": "paper", "dtype": "float32"}
+    settings = dataclasses.replace(
+        config_files.to_settings(Settings, "coins", given), limits=LIMITS
+    )
+    method = methods.create(tmp_path, settings, config, vocabulary())
+    method.model, method.params = config.for_decoding(params), lambda _: params
+    return method
+
+
+def test_stepwise_gpt2_reads_what_it_has_written(stepwise):
+    for given, found in zip(STORIES, stepwise.complete(STORIES, 8), strict=True):
+        texts = list(given.sentences)
+        for slot in given.missing:
+            context = plain_context([vocabulary().encode(text).tolist() for text in texts])
+            tokens = decode(torch_models()[1], context, LIMITS.sentence, vocabulary().marks.added)
+            texts[slot] = vocabulary().decode(np.array(tokens))
+        assert found["story"] == texts
+        assert [step["position"] - 1 for step in found["steps"]] == list(given.missing)
+
+
+def test_stepwise_perplexity_pays_for_both_ends_and_counts_one(stepwise):
+    a, b, c, d = (vocabulary().encode(text).tolist() for text in (A, B, C, D))
+    nats = 0
+    for known, gold in (([a, [], [], d], b), ([a, b, [], d], c)):
+        tokens = plain_context(known)
+        for token in (*gold, vocabulary().marks.end):
+            nats -= torch_log_probs(torch_models()[1], [tokens])[0][token]
+            tokens.append(token)
+    (found,) = stepwise.likelihoods([Story("", (A, B, C, D), (1, 2))])
+    assert found == pytest.approx([nats, len(b + c) + 1], rel=1e-4)
