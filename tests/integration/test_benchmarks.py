@@ -8,7 +8,7 @@ import re
 import pytest
 from etils import epath
 from run import ROWS
-from runs import Process
+from runs import Process, read
 
 from coins_jax.core import config_files
 from coins_jax.models.llama import LlamaConfig
@@ -72,3 +72,26 @@ def test_the_gpu_command_stops_in_time(tmp_path):
     flags = "--minutes=0", f"--output={tmp_path}/results.json"
     with Process("benchmarks/accelerator.py", *flags) as process:
         assert process.ends_with(0).count("out of time") == 5
+
+
+def test_a_run_replaces_its_like_in_the_table_and_is_drawn_beside_the_paper(copy_of):
+    import sizes
+
+    results = read((workdir := copy_of("coins")) / "results.json")
+    verdict = {"coherent": 50, "intervals": {"coherent": [25, 75]}, "stories": 1200}
+    (workdir / "judge.json").write_text(json.dumps(verdict))
+    train, test = (results["data"]["splits"][name]["size"] for name in ("train", "test"))
+    other = "| NSC | Default recipe | 3,000 | 1,000 |  | 20.0 (19.0\u201322.0) |  |  |  |  |  |\n"
+    stale = f"| NSC | Default recipe | {train} | {test} | 1.0 |  |  |  |  |  |  |\n"
+    head = f"| {' | '.join(sizes.COLUMNS)} |\n|---|\n"
+
+    page, lines = sizes.entered(f"Before\n{head}{other}{stale}\nAfter", [workdir])
+    assert stale not in page and other in page and page.endswith("|\n\nAfter")
+    assert sizes.entered(page, [workdir])[0] == page
+    assert [line["Model"] for line in lines] == ["Default recipe"] * 2 + [sizes.COPY]
+    assert (lines[0]["Coherent"], lines[0]["Judged"]) == ("50.0 (25.0\u201375.0)", "1,200")
+    handles, labels = sizes.figure(lines).axes[0].get_legend_handles_labels()
+    drawn = dict(zip(labels, handles, strict=True))
+    assert drawn["GPT-2, published"].get_xydata().tolist() == [[88_344, 16.66]]
+    points = [[train, round(results["test"]["bleu1"], 1)], [3000, 20]]
+    assert drawn["Default recipe"].lines[0].get_xydata().tolist() == points

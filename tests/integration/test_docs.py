@@ -44,7 +44,7 @@ def test_the_published_commands_accept_their_data(real_data, tmp_path, monkeypat
         if flags[0] != "evaluate" and not any("init_from" in flag for flag in flags):
             assert MAINS[system]([*flags, *small.get(flags[0], [])]) == 0, capsys.readouterr().err
     by_method = {job.overrides["method"]: (system, job) for system, job in runs}
-    assert len(by_method) == 12
+    assert len(by_method) == 13
     for system, job in by_method.values():
         build = importlib.import_module(f"{system}_jax.pipeline.assembly").build
         pipeline = build(read_config(f"{system}:tiny", job.overrides), job.workdir)
