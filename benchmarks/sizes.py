@@ -59,6 +59,10 @@ def lines_of(workdir: Path, rows: list[dict]) -> Iterator[Line]:
     for row in (row for row in rows if row.get("settings") == own or row["name"] == COPY):
         section = row.get("section", "test")
         scores, intervals, judged = results[section], results["intervals"][section], ""
+        if section == "oracle":
+            # The run keeps this perplexity with its own scores.
+            scores = scores | {"ppl": results["test"]["ppl_oracle"]}
+            intervals = intervals | {"ppl": results["intervals"]["test"]["ppl_oracle"]}
         if section == "test" and (workdir / "judge.json").exists():
             verdict = read_json(workdir / "judge.json")
             scores, intervals = scores | verdict, intervals | verdict["intervals"]

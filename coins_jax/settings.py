@@ -122,6 +122,7 @@ class Settings(Machine):
     choice: Choice
     silver_beam: Annotated[int, Range(0, 101)]
     annotator: StoryTraining
+    story_batches: bool
     training: StoryTraining
     dropout: Share
     adapters: Adapters
@@ -152,6 +153,11 @@ class Settings(Machine):
     def form(self) -> RuleForm:
         usual: RuleForm = "general" if self.recipe == "paper" else "specific"
         return usual if self.rules == "auto" else self.rules
+
+    @property
+    def annotates_by_story(self) -> bool:
+        """Whether the annotator's batches hold whole stories, and not single annotations."""
+        return self.story_batches or self.recipe == "foretell"
 
     @property
     def annotator_beam(self) -> int:

@@ -48,6 +48,7 @@ def get_config(preset: str = "") -> ConfigDict:
     optimizer = {"weight_decay": 0.0, "clip_norm": 1.0, "warmup": 0.05, "dev_every": 0}
     config.annotator = {"epochs": 2, "batch_size": 4, "learning_rate": 2e-4, **optimizer}
     config.training = {"epochs": 1, "batch_size": 4, "learning_rate": 1e-4, **optimizer}
+    config.story_batches = False  # For the annotator of the paper's recipe.
     config.dropout = 0.1
     config.adapters = asdict(Adapters())
     config.added_token_boost = 10.0

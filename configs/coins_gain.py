@@ -12,6 +12,15 @@ PUBLISHED = {
     "limits.rule_beam": 0,
     "limits.repeat_penalty": 0,
 }
+# One annotator for every size of data, whatever the preset.
+ANNOTATOR = {
+    "story_batches": True,
+    "annotator.epochs": 1,
+    "annotator.batch_size": 8,
+    "annotator.learning_rate": 2e-4,
+    "annotator.warmup": 0.05,
+    "annotator.dev_every": 100,
+}
 
 
 def get_config(preset: str = "") -> ConfigDict:
@@ -33,11 +42,13 @@ def get_config(preset: str = "") -> ConfigDict:
         return PUBLISHED | {"method": method, "rules": "specific"}
 
     def coins(form: str) -> dict[str, Any]:
-        return PUBLISHED | {"method": "coins", "rules": form, "analyses.other_rules": True}
+        own = {"method": "coins", "rules": form, "analyses.other_rules": True}
+        return PUBLISHED | ANNOTATOR | own
 
     default = {"method": "coins", "recipe": "foretell"}
     smollm2 = {"model": "HuggingFaceTB/SmolLM2-360M", "adapters.rank": 16}
-    specific = coins("specific")
+    # A search's time grows with its limit, and hardly a set of specific rules is longer than this.
+    specific = coins("specific") | {"limits.rules": 64}
     config.rows = [
         dict(name="GPT-2", settings=baseline("gpt2")),
         dict(name="GPT-2, stepwise", settings=baseline("gpt2_stepwise")),

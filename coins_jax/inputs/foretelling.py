@@ -1,6 +1,5 @@
 """What the default recipe's models learn: rules that foretell a sentence, and to follow them."""
 
-import collections
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -52,26 +51,17 @@ class Foretelling(Sequencer):
         is_new = text_key(event) not in ("", text_key(sentence))
         return [events.to_rule(sentence, event, relation)] * is_new
 
-    def annotator_items(self, annotations: Sequence[Annotation]) -> list[Item]:
-        """One for each story. A rule's known side shows how a sentence is put as an event."""
-
-        def pairs(each: Annotation) -> Iterator[Pair]:
-            view, sets = self.view(each.story, ()), (each.effect, each.cause)
-            for at, texts in enumerate(sets):
-                # Each rule is a target of its own, so a long set loses none.
-                prompt = self.rule_prompt(view, each.slot, at)
-                yield from (self.pair(prompt, self.rule_set([rule], at)) for rule in texts)
-            prompt = self.layout.gist_prompt(view.slots, each.slot)
-            known = (
-                events.known_and_open(r, at)[0] for at, texts in enumerate(sets) for r in texts
-            )
-            for event in filter(None, dict.fromkeys(known)):
-                yield self.pair(prompt, self.rule_set([event], 0))
-
-        by_story: dict[str, list[Pair]] = collections.defaultdict(list)
-        for each in annotations:
-            by_story[each.story.key] += pairs(each)
-        return [{"annotator": [example]} for example in by_story.values()]
+    def annotator_pairs(self, annotation: Annotation) -> Iterator[Pair]:
+        """A rule's known side also shows how a sentence is put as an event."""
+        view, sets = self.view(annotation.story, ()), (annotation.effect, annotation.cause)
+        for at, texts in enumerate(sets):
+            # Each rule is a target of its own, so a long set loses none.
+            prompt = self.rule_prompt(view, annotation.slot, at)
+            yield from (self.pair(prompt, self.rule_set([rule], at)) for rule in texts)
+        prompt = self.layout.gist_prompt(view.slots, annotation.slot)
+        known = (events.known_and_open(r, at)[0] for at, texts in enumerate(sets) for r in texts)
+        for event in filter(None, dict.fromkeys(known)):
+            yield self.pair(prompt, self.rule_set([event], 0))
 
     def joint_examples(
         self, story: Story, rules: Sequence[StepRules], shown: SentenceInput = "full"

@@ -1,7 +1,8 @@
 """Stories and annotations as the prompts and targets that the models are trained and scored on."""
 
+import collections
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -113,12 +114,16 @@ class Sequencer:
 
         return [pair(*step) for step in zip(story.missing, self.steps(story), rules, strict=True)]
 
-    def annotator_items(self, annotations: Sequence[Annotation]) -> list[Item]:
-        def example(each: Annotation) -> Example:
-            view = self.view(each.story, ())
-            return self.rule_example(view, [each.slot] * 2, (each.effect, each.cause))
+    def annotator_items(self, annotations: Sequence[Annotation], *, by_story: bool) -> list[Item]:
+        """One for each annotation, or one for each story, whose annotations then share its text."""
+        examples: dict[str | int, list[Pair]] = collections.defaultdict(list)
+        for at, each in enumerate(annotations):
+            examples[each.story.key if by_story else at] += self.annotator_pairs(each)
+        return [{"annotator": [example]} for example in examples.values()]
 
-        return [{"annotator": [example(each)]} for each in annotations]
+    def annotator_pairs(self, annotation: Annotation) -> Iterable[Pair]:
+        view, sets = self.view(annotation.story, ()), (annotation.effect, annotation.cause)
+        return self.rule_example(view, [annotation.slot] * 2, sets)
 
     def joint_examples(
         self, story: Story, rules: Sequence[StepRules], shown: SentenceInput = "full"

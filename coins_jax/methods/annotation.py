@@ -90,7 +90,7 @@ class Annotator:
 
     def _trainer(self, corpus: Corpus) -> Trainer:
         train, dev = (
-            self.sequencer.annotator_items(split)
+            self.sequencer.annotator_items(split, by_story=self.settings.annotates_by_story)
             for split in (corpus.annotator_train, corpus.annotator_dev)
         )
         settings = self.settings

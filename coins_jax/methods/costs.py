@@ -40,10 +40,10 @@ def _training(settings: Settings, training: StoryTraining, tokens: float, items:
 
 def annotator(settings: Settings, annotations: Sequence[Annotation]) -> float:
     rules = sum(len(each.effect + each.cause) for each in annotations)
-    items = len(annotations)
-    tokens = items * (STORY + SENTENCE) + rules * RULE
+    stories = {each.story.key for each in annotations}
+    items = len(stories if settings.annotates_by_story else annotations)
+    tokens = items * STORY + len(annotations) * SENTENCE + rules * RULE
     if _foretells(settings):
-        items = len({each.story.key for each in annotations})
         tokens = items * STORY + rules * 2 * EVENT
     return _training(settings, settings.annotator, tokens, items)
 

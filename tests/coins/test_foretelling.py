@@ -92,7 +92,8 @@ def test_an_event_is_retold_in_its_sentences_tense(event, sentence, want):
 def test_the_annotator_learns_gists_and_peoples_foretelling_rules_need_none():
     sequencer = Foretelling(WORDS, Limits(32, 32, 1, 1, 0))
     rules = ("It rises >Causes> Ann ices it",), ("Ann like(s) yeast >Motivates> It rises",)
-    (item,) = sequencer.annotator_items([annotation := Annotation(BAKING, 1, *rules)])
+    annotation = Annotation(BAKING, 1, *rules)
+    (item,) = sequencer.annotator_items([annotation], by_story=True)
     story = "Story: Ann baked a cake. It rose."
     assert spelled(item["annotator"]) == [
         (f"{story}\nNext:", " Ann ices it"),

@@ -140,5 +140,5 @@ def test_an_unknown_rule_set_is_not_taught_as_empty(tmp_path):
     rows = ROW | {"1_specificNL": rule("a"), "6_specificNL": "escaped"}
     (annotation,) = read_annotations(write(tmp_path / "g.csv", rows), "specific")
     sequencer = Sequencer(words := Vocabulary.learn(FIVE, 300), Limits(8, 32, 1, 0, 0))
-    ((pair,),) = sequencer.annotator_items([annotation])[0]["annotator"]
+    (pair,) = sequencer.annotator_pairs(annotation)
     assert (pair.prompt[-1], words.decode(pair.target)) == (words.marks.cause, rule("a"))

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from references import vocabulary
 
+from coins_jax import packing
 from coins_jax.core.errors import UserError
 from coins_jax.data.records import Annotation, Story
 from coins_jax.data.stories import with_task_gap
@@ -35,12 +36,31 @@ def joint(story):
 
 
 def test_training_text_equals_the_expected_file():
+    annotation = Annotation(RAIN, 2, ("e",), ("c",))
     got = {
-        "annotation": spelled(*SEQUENCER.annotator_items([Annotation(RAIN, 2, ("e",), ("c",))])),
+        "annotation": spelled(*SEQUENCER.annotator_items([annotation], by_story=False)),
         "nsc": joint(with_task_gap(BAKING, "nsc")),
         "seg": joint(with_task_gap(RAIN, "seg")),
     }
     assert got == json.loads(Path(__file__).with_name("expected_sequences.json").read_text())
+
+
+def test_a_story_is_read_once_for_all_its_annotations():
+    annotations = [
+        Annotation(RAIN, 2, ("e",), ("c",)),
+        Annotation(BAKING, 0, ("f",), ()),
+        Annotation(RAIN, 3, (), ("d",)),
+    ]
+    first, other, second = SEQUENCER.annotator_items(annotations, by_story=False)
+    both, alone = SEQUENCER.annotator_items(annotations, by_story=True)
+    assert spelled(both)["annotator"] == spelled(first)["annotator"] + spelled(second)["annotator"]
+    assert spelled(alone) == spelled(other)
+
+    def tokens(item):
+        return packing.size(*item["annotator"]).tokens
+
+    story = len(SEQUENCER.context(SEQUENCER.view(RAIN, ())))
+    assert tokens(first) + tokens(second) - tokens(both) >= story
 
 
 def test_silver_rules_needed_by_each_task():
