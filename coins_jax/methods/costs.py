@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from coins_jax.core.nn.work import TRAINING_COST
+from coins_jax.core.nn.work import training_cost
 from coins_jax.data.records import Annotation, Story
 from coins_jax.settings import Settings, StoryTraining
 
@@ -34,8 +34,9 @@ def _foretells(settings: Settings) -> bool:
 
 def _training(settings: Settings, training: StoryTraining, tokens: float, items: int) -> float:
     """`tokens` and `items` are those of an epoch. An item counts once for each model."""
-    updates = 0 if settings.adapters.rank else items / training.batch_size
-    return training.epochs * (TRAINING_COST * tokens + UPDATE * updates)
+    rank = settings.adapters.rank
+    updates = 0 if rank else items / training.batch_size
+    return training.epochs * (training_cost(rank) * tokens + UPDATE * updates)
 
 
 def annotator(settings: Settings, annotations: Sequence[Annotation]) -> float:

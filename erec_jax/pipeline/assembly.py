@@ -12,7 +12,7 @@ import coins_jax.core
 from coins_jax.core import config_files, configs, registry
 from coins_jax.core.errors import UserError
 from coins_jax.core.io import files
-from coins_jax.core.nn.work import TRAINING_COST
+from coins_jax.core.nn.work import training_cost
 from coins_jax.core.parallel.microbatches import Hardware
 from coins_jax.core.text.leaks import digests
 from coins_jax.core.workflow.pipeline import Pipeline
@@ -76,10 +76,11 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
     dry = dataclasses.replace(job, encode=functools.cache(stand_in))
     pipeline = origin.base.stages(store, Architecture(Chooser, bert).shapes) if bert.rank else []
     pipeline += corpus.stages() if corpus else []
+    passes = training_cost(bert.rank)
     if corpus:
         pairs, stage = corpus.pair_count(), settings.pretraining
         probes = 1 + pairs // (stage.batch_size * (stage.probe_every or pairs))
-        cost = stage.epochs * (TRAINING_COST * pairs * USUAL_PAIR_TOKENS + probes * tokens["dev"])
+        cost = stage.epochs * (passes * pairs * USUAL_PAIR_TOKENS + probes * tokens["dev"])
         pipeline.append(
             Stage(
                 PRETRAINING,
@@ -97,12 +98,12 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
             Stage(
                 INTERMEDIATE,
                 job.train_on_choices,
-                settings.intermediate.epochs * TRAINING_COST * tokens["choices"],
+                settings.intermediate.epochs * passes * tokens["choices"],
                 dry_trainer=lambda: dry.intermediate().trainer,
                 ignores=LAST_STAGE,
             )
         )
-    cost = settings.fine_tuning.epochs * (TRAINING_COST * tokens["train"] + tokens["dev"])
+    cost = settings.fine_tuning.epochs * (passes * tokens["train"] + tokens["dev"])
     pipeline += [
         Stage(FINE_TUNING, job.fine_tune, cost, dry_trainer=lambda: dry.fine_tuning().trainer),
         Stage(

@@ -11,6 +11,11 @@ from coins_jax.core.nn.parameters import Params
 TRAINING_COST = 3
 
 
+def training_cost(rank: int) -> int:
+    """In forward passes. Under adapters, the large matrices need no gradient of their own."""
+    return TRAINING_COST - bool(rank)
+
+
 class Work(NamedTuple):
     tokens: int
     # The tokens that get logits over the vocabulary.
