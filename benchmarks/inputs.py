@@ -44,6 +44,7 @@ SETTINGS = {
     "limits": Limits(sentence=32, rules=48, beam=5, rule_beam=1, repeat_penalty=2.0),
     "training": StoryTraining(1, 4, 1e-4, weight_decay=0.0, clip_norm=1.0, warmup=0.05),
     "dropout": 0.1,
+    "attention_dropout": 0.0,
     "adapters": Adapters(),
     "added_token_boost": 10.0,
     "sentence_input": "full",

@@ -125,6 +125,7 @@ class Settings(Machine):
     story_batches: bool
     training: StoryTraining
     dropout: Share
+    attention_dropout: Share
     adapters: Adapters
     added_token_boost: Amount
     warm_start: bool

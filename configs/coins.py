@@ -50,6 +50,7 @@ def get_config(preset: str = "") -> ConfigDict:
     config.training = {"epochs": 1, "batch_size": 4, "learning_rate": 1e-4, **optimizer}
     config.story_batches = False  # For the annotator of the paper's recipe.
     config.dropout = 0.1
+    config.attention_dropout = 0.0  # Llama and Qwen2 have this in place of dropout.
     config.adapters = asdict(Adapters())
     config.added_token_boost = 10.0
     config.warm_start = True
@@ -89,6 +90,7 @@ def _starter(config: ConfigDict) -> None:
     config.adapters.update(rank=3, boost=20.0)
     config.data.update(gaps="anywhere", sample_size=640)
     config.annotator.batch_size = 2
+    config.attention_dropout = 0.1
 
 
 def _paper(config: ConfigDict) -> None:

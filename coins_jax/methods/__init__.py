@@ -45,7 +45,7 @@ def configured(
     """The architecture, with all that a run sets."""
     return dataclasses.replace(
         config,
-        dropout=settings.dropout,
+        dropout=getattr(settings, config.dropout_key),
         dtype=resolve_dtype(settings.dtype),
         int8=settings.dtype == "int8",
         remat=settings.remat,

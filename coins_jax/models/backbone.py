@@ -60,6 +60,8 @@ class BackboneConfig(abc.ABC):
     # The hub's class, and what it puts before the names of all tensors but the output table.
     hub_class: ClassVar[str]
     hub_prefix: ClassVar[str]
+    # The setting that gives this family its `dropout`.
+    dropout_key: ClassVar[str] = "dropout"
 
     @classmethod
     @abc.abstractmethod

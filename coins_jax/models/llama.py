@@ -47,6 +47,8 @@ class LlamaConfig(BackboneConfig):
     rope_scaling: tuple[float, ...] = ()
 
     hub_class, hub_prefix = "LlamaForCausalLM", "model."
+    # These models were pretrained with none, and GPT-2's rate makes their loss leap.
+    dropout_key = "attention_dropout"
 
     @property
     def module(self) -> type["Llama"]:

@@ -65,7 +65,8 @@ def build(values: Mapping[str, Any], workdir: Path, devices: int = 0) -> Pipelin
                 inputs[f"data.{name}"] = files.hash_files(data_files(path))
         # A run of the paper's recipe is the same as before there was another.
         unused = (*CHOICE_KEYS, "recipe") if settings.recipe == "paper" else ()
-        return configs.identity(settings, (*INPUTS, *unused), inputs)
+        kept = configs.identity(settings, (*INPUTS, *unused, "attention_dropout"), inputs)
+        return kept | {"dropout": config.dropout}
 
     return Pipeline(
         stages=[

@@ -84,7 +84,7 @@ def test_the_run_says_what_it_used_and_shows_what_it_made(first_run):
     assert results["stages"]["annotator"]["dev_loss"] < np.log(1000) - 1
     (log,) = workdir.glob("annotator/logs/*")
     assert b"speed/flop_utilisation" in log.read_bytes()
-    assert read(workdir / "config.json")["format_version"] == 3
+    assert read(workdir / "config.json")["format_version"] == 4
 
 
 def test_a_second_run_changes_nothing_even_on_another_mesh(first_run, run):

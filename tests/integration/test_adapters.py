@@ -16,8 +16,11 @@ from runs import arrays, flip_a_byte, read
 import coins_jax
 import erec_jax
 from coins_jax import methods
+from coins_jax.core.errors import UserError
+from coins_jax.core.nn.work import Work, training_cost
 from coins_jax.core.parallel import hosts
 from coins_jax.core.workflow.stages import read_run_config
+from coins_jax.models.llama import LlamaConfig
 
 STORY = "Ann baked a cake. It smelled good. [MASK] Everyone asked for more."
 QUESTION = {
@@ -41,6 +44,29 @@ def llama_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
     coins_jax.train(coins_config(saved_backbone("llama", folder / "base")), folder / "run")
     return folder / "run"
+
+
+def test_a_llama_has_dropout_only_if_asked_or_if_an_earlier_format_gave_it(llama_run, tmp_path):
+    old = read(llama_run / "config.json")
+    assert old["settings"]["dropout"] == 0.1
+    assert old["architecture"]["dropout"] == old["identity"]["dropout"] == 0
+
+    del old["settings"]["story_batches"], old["settings"]["attention_dropout"]
+    shutil.copy(llama_run / "tokenizer.json", tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(old | {"format_version": 3}))
+    assert methods.load(Path(tmp_path)).backbones.config.dropout == 0.1
+
+    config = coins_config(llama_run.parent / "base")
+    config.attention_dropout = 0.2
+    with pytest.raises(UserError, match=r"dropout was 0\.0, now 0\.2"):
+        coins_jax.train(config, llama_run)
+
+
+@pytest.mark.parametrize("rank", [0, 16])
+def test_the_estimated_cost_of_training_agrees_with_its_counted_products(rank):
+    shapes, work = LlamaConfig(49_160, rank=rank).shapes, Work(100, 50)
+    passes = work.training_flops(shapes) / work.forward_flops(shapes)
+    assert training_cost(rank) == pytest.approx(passes, rel=0.05)
 
 
 def test_checkpoints_hold_only_what_was_trained_and_name_the_base(llama_run):
@@ -148,6 +174,7 @@ def test_a_config_of_an_earlier_format_reads_as_the_papers_recipe(copy_of, versi
     want, old = (read(workdir / "config.json") for _ in range(2))
     settings, data = old["settings"], old["settings"]["data"]
     del settings["recipe"], settings["choice"], data["max_glucose"], data["sample_size"]
+    del settings["story_batches"], settings["attention_dropout"]
     if version == 1:
         del settings["adapters"], old["architecture"]["family"]
     (workdir / "config.json").write_text(json.dumps(old | {"format_version": version}))

@@ -57,7 +57,7 @@ def export(run, tmp_path):
         run(
             system, "export", f"--model={workdir}", f"--format={kind}", f"--output={folder}", *flags
         )
-        assert read(folder / "export.json")["format_version"] == 3
+        assert read(folder / "export.json")["format_version"] == 4
         private = re.compile(
             f"{re.escape(str(ROOT))}|{tmp_path.name}|grandmother used|spicy curry".encode()
         )

@@ -7,6 +7,7 @@ from runs import listing, read
 from coins_jax.core.config_files import read_config
 from coins_jax.core.configs import flatten
 from coins_jax.core.workflow.hub import STARTER, locate
+from coins_jax.core.workflow.stages import read_run_config
 from coins_jax.data.splits import SAMPLE
 from coins_jax.data.stories import read_stories
 from coins_jax.pipeline import assembly
@@ -21,7 +22,7 @@ def test_it_is_small_and_has_seen_only_the_corpus():
 
 def test_it_has_the_settings_of_its_preset():
     stored, preset = (
-        dict(flatten(read(STARTER / "config.json")["settings"])),
+        dict(flatten(read_run_config(STARTER)["settings"])),
         read_config("coins:starter"),
     )
     keys = [key for key in preset if not key.startswith("data.") and preset[key] != "auto"]

@@ -20,7 +20,7 @@ from coins_jax.core.workflow import locks
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 CONFIG, RESULTS, PREDICTIONS = "config.json", "results.json", "predictions.jsonl"
 REPORT = "report.html"
 TOKENIZER, HISTORY, TEST = "tokenizer.json", "history.json", "test.jsonl"
@@ -82,7 +82,8 @@ def read_run_config(workdir: Path, system: str | None = None) -> dict[str, Any]:
         )
     if (found := config["system"]) != (system or found):
         raise UserError(f"{workdir} holds a run of {found}-jax; use that, or name another workdir")
-    for migrate in (_from_version_1, _from_version_2)[config["format_version"] - 1 :]:
+    migrations = _from_version_1, _from_version_2, _from_version_3
+    for migrate in migrations[config["format_version"] - 1 :]:
         config = migrate(config)
     return config
 
@@ -115,6 +116,15 @@ def _from_version_2(config: Mapping[str, Any]) -> dict[str, Any]:
         data = settings["data"] | {"max_glucose": 0, "sample_size": 0}
         settings = settings | {"recipe": "paper", "choice": choice, "data": data}
     return {**config, "format_version": 3, "settings": settings}
+
+
+def _from_version_3(config: Mapping[str, Any]) -> dict[str, Any]:
+    """COINS had no `story_batches`, and one `dropout` for every family."""
+    settings = config["settings"]
+    if config["system"] == "coins":
+        rate = 0.0 if config["architecture"]["family"] == "gpt2" else settings["dropout"]
+        settings = settings | {"story_batches": False, "attention_dropout": rate}
+    return {**config, "format_version": 4, "settings": settings}
 
 
 def is_own(path: Path) -> bool:
