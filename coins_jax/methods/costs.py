@@ -92,5 +92,5 @@ def generation(settings: Settings, stories: Sequence[Story], *, rules: bool) -> 
 def scoring_share(settings: Settings, *, rules: bool) -> float:
     """Of generation: the perplexity with its rules, the oracle, and the analyses asked for."""
     if not rules:
-        return 0.3
+        return 0.1
     return 0.7 + 1.4 * settings.analyses.ablations + 0.2 * settings.analyses.other_rules
