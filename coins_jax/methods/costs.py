@@ -10,6 +10,8 @@ from coins_jax.settings import Settings, StoryTraining
 STORY, SENTENCE, RULE, EVENT = 55, 12, 22, 8
 # An optimiser's step passes over every weight several times, which takes as long as so many tokens.
 UPDATE = 600
+# In training, the cost of a prompt's token: only targets get the last layer and the logits.
+READ = 0.65
 # Tokens times weights, to judge a story and its two references.
 JUDGING = 2e11
 
@@ -32,9 +34,11 @@ def _foretells(settings: Settings) -> bool:
     return settings.recipe == "foretell"
 
 
-def _training(settings: Settings, training: StoryTraining, tokens: float, items: int) -> float:
-    """`tokens` and `items` are those of an epoch. An item counts once for each model."""
-    rank = settings.adapters.rank
+def _training(
+    settings: Settings, training: StoryTraining, read: float, targets: float, items: int
+) -> float:
+    """The counts are those of an epoch. An item counts once for each model."""
+    rank, tokens = settings.adapters.rank, READ * read + targets
     updates = 0 if rank else items / training.batch_size
     return training.epochs * (training_cost(rank) * tokens + UPDATE * updates)
 
@@ -43,10 +47,10 @@ def annotator(settings: Settings, annotations: Sequence[Annotation]) -> float:
     rules = sum(len(each.effect + each.cause) for each in annotations)
     stories = {each.story.key for each in annotations}
     items = len(stories if settings.annotates_by_story else annotations)
-    tokens = items * STORY + len(annotations) * SENTENCE + rules * RULE
+    read, targets = items * STORY + len(annotations) * SENTENCE, rules * RULE
     if _foretells(settings):
-        tokens = items * STORY + rules * 2 * EVENT
-    return _training(settings, settings.annotator, tokens, items)
+        read, targets = items * STORY, rules * 2 * EVENT
+    return _training(settings, settings.annotator, read, targets, items)
 
 
 def silver(settings: Settings, stories: Sequence[Story]) -> float:
@@ -57,24 +61,27 @@ def silver(settings: Settings, stories: Sequence[Story]) -> float:
 
 
 def joint(settings: Settings, stories: Sequence[Story]) -> float:
-    tokens = _gaps(stories) * 2 * (STORY + SENTENCE + _rule_tokens(settings))
+    gaps, rules = _gaps(stories), _rule_tokens(settings)
+    read, targets = gaps * (2 * STORY + SENTENCE + rules), gaps * (SENTENCE + rules)
     if _foretells(settings):
-        tokens = len(stories) * 3 * STORY + _gaps(stories) * (3 * SENTENCE + 4 * EVENT)
-    return _training(settings, settings.training, tokens, 2 * len(stories))
+        read = len(stories) * 3 * STORY + gaps * 2 * (SENTENCE + EVENT)
+        targets = gaps * (SENTENCE + 2 * EVENT)
+    return _training(settings, settings.training, read, targets, 2 * len(stories))
 
 
-def plain_training(settings: Settings, stories: Sequence[Story]) -> float:
-    return _training(settings, settings.training, len(stories) * STORY, len(stories))
+def plain_training(settings: Settings, stories: Sequence[Story], reread: float = 0) -> float:
+    targets = _gaps(stories) * SENTENCE
+    read = len(stories) * STORY - targets + reread
+    return _training(settings, settings.training, read, targets, len(stories))
 
 
 def stepwise_training(settings: Settings, stories: Sequence[Story]) -> float:
     """Each further step reads the sentence before it and the ending again."""
-    tokens = len(stories) * STORY + (_gaps(stories) - len(stories)) * 2 * SENTENCE
-    return _training(settings, settings.training, tokens, len(stories))
+    return plain_training(settings, stories, (_gaps(stories) - len(stories)) * 2 * SENTENCE)
 
 
 def knowledge(settings: Settings, sentences: Sequence[str]) -> float:
-    return _training(settings, settings.knowledge, len(sentences) * SENTENCE, len(sentences))
+    return _training(settings, settings.knowledge, 0, len(sentences) * SENTENCE, len(sentences))
 
 
 def generation(settings: Settings, stories: Sequence[Story], *, rules: bool) -> float:
