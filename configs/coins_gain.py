@@ -13,14 +13,7 @@ PUBLISHED = {
     "limits.repeat_penalty": 0,
 }
 # One annotator for every size of data, whatever the preset.
-ANNOTATOR = {
-    "story_batches": True,
-    "annotator.epochs": 1,
-    "annotator.batch_size": 8,
-    "annotator.learning_rate": 2e-4,
-    "annotator.warmup": 0.05,
-    "annotator.dev_every": 100,
-}
+ANNOTATOR = {"annotator.learning_rate": 2e-4, "annotator.warmup": 0.05, "annotator.dev_every": 100}
 
 
 def get_config(preset: str = "") -> ConfigDict:
@@ -43,10 +36,12 @@ def get_config(preset: str = "") -> ConfigDict:
 
     def coins(form: str) -> dict[str, Any]:
         own = {"method": "coins", "rules": form, "analyses.other_rules": True}
-        return PUBLISHED | ANNOTATOR | own
+        batches = {"story_batches": True, "annotator.epochs": 1, "annotator.batch_size": 8}
+        return PUBLISHED | ANNOTATOR | batches | own
 
     default = {"method": "coins", "recipe": "foretell"}
-    smollm2 = {"model": "HuggingFaceTB/SmolLM2-360M", "adapters.rank": 16}
+    default |= ANNOTATOR | {"annotator.epochs": 2, "annotator.batch_size": 4}
+    smollm2 = {"model": "HuggingFaceTB/SmolLM2-360M", "adapters.rank": 16, "annotator.epochs": 1}
     # A search's time grows with its limit, and hardly a set of specific rules is longer than this.
     specific = coins("specific") | {"limits.rules": 64}
     config.rows = [

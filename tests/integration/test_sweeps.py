@@ -11,6 +11,7 @@ from scipy import stats
 
 import coins_jax.cli
 import erec_jax.cli
+from coins_jax.core.config_files import read_config
 from coins_jax.core.sweeps import command, plan
 
 TABLES = sorted(path.stem for path in (ROOT / "configs").glob("*_table*.py"))
@@ -172,3 +173,17 @@ def test_reference_rows_read_the_first_row_that_runs(tmp_path):
     flags = ["sweep", "--config=coins_table4:tiny", f"--workdir={tmp_path}", "--rows=3,6"]
     jobs = plan.make(coins_jax.cli._commands().parse(flags), "coins").jobs
     assert jobs["The gold"] == jobs["Copying the neighbours"] == jobs["GLUCOSE-GPT-2"]
+
+
+@pytest.mark.parametrize("number", [3, 4, 5, 6])
+def test_the_large_batch_leaves_a_rows_annotator_alone(number):
+    own = read_config("coins_gain")["rows"][number - 1]["settings"]
+    small, large = (read_config(spec, own) for spec in ("coins", "coins:large_batch"))
+    assert {key.partition(".")[0] for key in small if small[key] != large[key]} == {"training"}
+
+
+@pytest.mark.parametrize(("number", "spec"), [(5, "coins"), (6, "coins:smollm2")])
+def test_the_default_recipes_rows_are_the_shipped_presets(number, spec):
+    row = read_config("coins", read_config("coins_gain")["rows"][number - 1]["settings"])
+    changed = {key for key, value in read_config(spec).items() if row[key] != value}
+    assert changed == {"recipe", "annotator.dev_every"}
