@@ -51,6 +51,7 @@ def test_the_benchmarks_settings_are_the_shipped_ones():
     assert {name: getattr(shipped, name) for name in SETTINGS} == SETTINGS
 
 
+@pytest.mark.slow
 def test_the_gpu_command_needs_no_network_and_no_config_library(tmp_path):
     for name in ("ml_collections", "tensorflow_datasets", "tensorboardX", "textblob"):
         (tmp_path / f"{name}.py").write_text("raise ImportError")
