@@ -53,8 +53,10 @@ def lines_of(workdir: Path, rows: list[dict]) -> Iterator[Line]:
     results = read_json(workdir / "results.json")
     settings = dict(flatten(read_json(workdir / "config.json")["settings"]))
     fitting = [row["settings"] for row in rows if "settings" in row]
-    # SmolLM2's run also fits the default recipe's row, which says less.
-    own = max((each for each in fitting if each.items() <= settings.items()), key=len)
+    # If a run fits several rows, it belongs to the one that says most.
+    own = max((each for each in fitting if each.items() <= settings.items()), key=len, default={})
+    if not own:
+        raise SystemExit(f"{workdir} has the settings of no row; name runs of the sweep coins_gain")
     sizes = {name: f"{split['size']:,}" for name, split in results["data"]["splits"].items()}
     for row in (row for row in rows if row.get("settings") == own or row["name"] == COPY):
         section = row.get("section", "test")

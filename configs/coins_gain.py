@@ -39,7 +39,7 @@ def get_config(preset: str = "") -> ConfigDict:
         batches = {"story_batches": True, "annotator.epochs": 1, "annotator.batch_size": 8}
         return PUBLISHED | ANNOTATOR | batches | own
 
-    default = {"method": "coins", "recipe": "foretell"}
+    default: dict[str, Any] = {"method": "coins", "recipe": "foretell"}
     default |= ANNOTATOR | {"annotator.epochs": 2, "annotator.batch_size": 4}
     smollm2 = {"model": "HuggingFaceTB/SmolLM2-360M", "adapters.rank": 16, "annotator.epochs": 1}
     # A search's time grows with its limit, and hardly a set of specific rules is longer than this.

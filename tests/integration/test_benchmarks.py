@@ -86,6 +86,14 @@ def test_a_run_replaces_its_like_in_the_table_and_is_drawn_beside_the_paper(copy
     stale = f"| NSC | Default recipe | {train} | {test} | 1.0 |  |  |  |  |  |  |\n"
     head = f"| {' | '.join(sizes.COLUMNS)} |\n|---|\n"
 
+    with pytest.raises(SystemExit, match="settings of no row"):
+        sizes.entered(head, [workdir])
+    config = read(workdir / "config.json")
+    config["settings"]["annotator"].update(
+        batch_size=4, learning_rate=2e-4, warmup=0.05, dev_every=100
+    )
+    (workdir / "config.json").write_text(json.dumps(config))
+
     page, lines = sizes.entered(f"Before\n{head}{other}{stale}\nAfter", [workdir])
     assert stale not in page and other in page and page.endswith("|\n\nAfter")
     assert sizes.entered(page, [workdir])[0] == page
