@@ -10,6 +10,10 @@ from pathlib import Path
 from coins_jax.core import heap
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "coins-jax")
+
+
 def tune() -> None:
     """Speeds runs up by settings of the whole process. Call it before JAX starts its threads."""
     import jax
@@ -17,8 +21,7 @@ def tune() -> None:
     if platform.libc_ver()[0] == "glibc":
         heap.keep_freed_memory()
     if not jax.config.values["jax_compilation_cache_dir"]:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(cache / "coins-jax"))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder()))
         # A command runs dozens of small programs too, and these add up to seconds.
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,6 +88,14 @@ class Models:
 
         load = getattr(transformers, f"AutoModelFor{kind}").from_pretrained
         return _fetched(load, name, dtype="float32", use_safetensors=True).to(self._device)
+
+    def revisions(self) -> list[str]:
+        """The commit of each model, which names its folder in the hub's cache."""
+        from huggingface_hub import hf_hub_download
+
+        names = self._inference, LANGUAGE, SIMILARITY, OVERLAP
+        configs = (_fetched(hf_hub_download, name, filename="config.json") for name in names)
+        return [Path(config).parent.name for config in configs]
 
     def length(self, text: str) -> int:
         """In the tokens of the language model, which are also those of BERTScore's."""

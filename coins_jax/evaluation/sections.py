@@ -1,16 +1,17 @@
 """A run's scores by section: its own, and beside them the gold's and those of mere copying."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from etils.epath import Path
 
-from coins_jax.core import configs
+from coins_jax.core import configs, process
 from coins_jax.core.errors import UserError
-from coins_jax.core.io import tables
-from coins_jax.core.io.files import hash_texts
+from coins_jax.core.io import files, tables
 from coins_jax.core.reporting.statistics import Section, bootstrap
 from coins_jax.core.text.leaks import text_key
 from coins_jax.core.training.batching import draw
@@ -30,6 +31,10 @@ LABELS = {
 SWITCH, USUAL = "COINS_JAX_JUDGE", 300
 
 
+def _key(story: Story) -> str:
+    return files.hash_texts([repr((story.sentences, story.missing))])
+
+
 def text_section(task: Task, stories: Sequence[Story], filled: Sequence[Sequence[str]]) -> Section:
     """`filled` has all sentences of each story, as a system completed it."""
     written, copies = [], []
@@ -43,7 +48,7 @@ def text_section(task: Task, stories: Sequence[Story], filled: Sequence[Sequence
     overlaps = metrics.overlap_counts(task, written, [" ".join(story.gold) for story in stories])
     words = len(" ".join(written).split()) / len(stories)
     return Section(
-        keys=[hash_texts([repr((story.sentences, story.missing))]) for story in stories],
+        keys=list(map(_key, stories)),
         counts={metrics.TEXT: overlaps},
         whole=metrics.variety(task, written)
         | {"words": words, "repeats": sum(copies) / len(copies)},
@@ -82,21 +87,42 @@ def with_judge(
     chosen = draw(range(len(stories)), keys, stories_to_judge(len(stories)), seed=0)
     if not chosen:
         return dict(sections)
-    systems = {"test": [from_item(*each) for each in tables.from_program(completions)]}
-    systems |= {name: [*map(Completed, each)] for name, each in _reference_stories(stories).items()}
+    completed = [from_item(*each) for each in tables.from_program(completions)]
     whole, found = [stories[at] for at in chosen], dict(sections)
     try:
         models = judge_models.Models()
-        for name, completed in systems.items():
-            counts = np.zeros((len(stories), 2 * len(metrics.JUDGED)))
-            judged = judging.judge_each([completed[at] for at in chosen], models, whole)
-            counts[chosen] = [each.counts for each in judged]
-            found[name] = found[name].copy()
-            found[name]["counts"] = {metrics.JUDGE: counts.tolist(), **found[name]["counts"]}
+        own = judging.judge_each([completed[at] for at in chosen], models, whole)
+        judged = {"test": [each.counts for each in own], **_judged_references(whole, models)}
     except UserError as error:
         # A finished run is not to fail for want of a download.
         logger.warning("Not judged: %s", error)
-        return dict(sections)
+        return found
+    for name, rows in judged.items():
+        counts = np.zeros((len(stories), 2 * len(metrics.JUDGED)))
+        counts[chosen] = rows
+        found[name] = found[name].copy()
+        found[name]["counts"] = {metrics.JUDGE: counts.tolist(), **found[name]["counts"]}
+    return found
+
+
+def _judged_references(
+    stories: Sequence[Story], models: judge_models.Models
+) -> dict[str, list[list[float]]]:
+    """Their counts, story by story. Every run on these stories has the same, so they are cached."""
+    code = files.hash_files(sorted(Path(__file__).parent.glob("*.py")))
+    key = files.hash_texts([code, *models.revisions(), *map(_key, stories)])
+    path = Path(process.cache_folder(), "judge", f"{key}.json")
+    with contextlib.suppress(OSError):
+        if cached := files.read_with_checksum(path):
+            return cached
+    found = {
+        name: [each.counts for each in judging.judge_each([*map(Completed, own)], models, stories)]
+        for name, own in _reference_stories(stories).items()
+    }
+    # A cache that is read-only or full costs only time.
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        files.write_with_checksum(path, found)
     return found
 
 

@@ -1,6 +1,9 @@
 """The judge with its real models, on stories that are model-written for these tests."""
 
 import json
+import re
+import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,8 +11,10 @@ import transformers
 from runs import read
 
 import coins_jax
+from coins_jax.core import process
 from coins_jax.core.errors import UserError
-from coins_jax.evaluation import api, judge_models
+from coins_jax.data.records import Story
+from coins_jax.evaluation import api, judge_models, judging, sections
 
 START, END = "Ann baked a cake. It smelled good.", "Everyone asked for more."
 GOOD = "She took it to the office. Her coworkers each had a slice."
@@ -150,7 +155,14 @@ def test_two_systems_are_compared_on_the_stories_that_they_share(command, tmp_pa
     assert (faults(only["first"]), faults(only["second"])) == ([], [(3, "restates")])
 
 
-def test_a_run_is_judged_beside_its_references(command, tiny_run, monkeypatch, tmp_path):
+@pytest.fixture
+def cache(monkeypatch, tmp_path):
+    monkeypatch.setattr(process, "cache_folder", lambda: tmp_path / "cache")
+    return tmp_path / "cache"
+
+
+@pytest.mark.usefixtures("cache")
+def test_a_run_is_judged_beside_its_references(command, tiny_run, monkeypatch):
     workdir = tiny_run("coins").workdir
     monkeypatch.setenv("COINS_JAX_JUDGE", "2")
     found = json.loads(command("coins", "evaluate", f"--model={workdir}"))
@@ -160,6 +172,35 @@ def test_a_run_is_judged_beside_its_references(command, tiny_run, monkeypatch, t
     assert found["test"].items() >= read(workdir / "results.json")["test"].items()
     page = command("coins", "report", f"--model={workdir}")
     assert "The judge read 2 of" in page and "<td>Coherent" in page
+
+
+def test_references_are_judged_once_for_the_same_stories_and_models(cache, models, monkeypatch):
+    calls = []
+
+    def by_length(stories, *_):
+        calls.append(stories)
+        return [SimpleNamespace(counts=[len(each.marked), 1]) for each in stories]
+
+    monkeypatch.setattr(judging, "judge_each", by_length)
+
+    def judge(ending):
+        calls.clear()
+        story = Story(id="1", sentences=("It rained.", ending), missing=(1,))
+        return sections._judged_references([story], models), len(calls)
+
+    first, count = judge("We hid.")
+    assert count == 2 and judge("We hid.") == (first, 0)
+    (stored,) = (cache / "judge").iterdir()
+    assert "rained" not in stored.read_text()
+    stored.write_text(stored.read_text().replace("1", "2"))
+    assert judge("We hid.") == (first, 2)
+    assert judge("The roof began to leak.")[0] != first
+    assert all(re.fullmatch("[0-9a-f]{40}", each) for each in models.revisions())
+    monkeypatch.setattr(models, "revisions", lambda: ["newer"])
+    assert judge("We hid.") == (first, 2)
+    shutil.rmtree(cache)
+    cache.write_text("No folder can be made here.")
+    assert judge("We hid.") == (first, 2)
 
 
 def test_verdicts_are_written_but_not_over_the_input(command, tmp_path):
