@@ -5,7 +5,9 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 from etils.epath import Path
+from jaxtyping import Float
 
 from coins_jax import methods
 from coins_jax.core.io import files
@@ -55,10 +57,37 @@ def _new_params(settings: Settings, config: BackboneConfig, vocabulary: Vocabula
 
 def _published(settings: Settings) -> Origin:
     found = pretrained.find(settings.model)
-    if not settings.adapters.rank:
-        return Origin(found.config, found.vocabulary, Start(found.params), found.hash, Base())
-    start = Start(functools.partial(_new_params, settings, found.config, found.vocabulary))
-    return Origin(found.config, found.vocabulary, start, found.hash, Base(found.reference))
+    config, vocabulary, rank = found.config, found.vocabulary, settings.adapters.rank
+
+    def start() -> Params:
+        params = _new_params(settings, config, vocabulary) if rank else found.params()
+        if settings.recipe != "paper" or not methods.find(settings.method).annotates:
+            return params
+        shifts = _towards_words((found.params() if rank else params)["token_table"], vocabulary)
+        if rank:
+            params["added_rows"]["token_table"] += shifts
+        else:
+            params["token_table"][list(config.added)] += shifts
+        return params
+
+    base = Base(found.reference) if rank else Base()
+    return Origin(config, vocabulary, Start(start), found.hash, base)
+
+
+def _towards_words(
+    table: Float[np.ndarray, "rows width"], vocabulary: Vocabulary
+) -> Float[np.ndarray, "added width"]:
+    """What turns `[EFFECT]` and `[CAUSE]` into those words, which the paper's code has there.
+
+    If both start at the mean, a model is slow to learn which relation it is asked for.
+    """
+    marks = vocabulary.marks
+    shifts = np.zeros((len(marks.added), table.shape[1]), np.float32)
+    for mark, word in ((marks.effect, "Effect"), (marks.cause, "Cause")):
+        # An export has learnt its own.
+        if mark >= vocabulary.published_size:
+            shifts[marks.added.index(mark)] = table[vocabulary.encode(word)].mean(0) - table[mark]
+    return shifts
 
 
 def random_origin(settings: Settings, corpus: Corpus) -> Origin:
