@@ -4,8 +4,7 @@ import collections
 import re
 from collections.abc import Iterator, Sequence
 
-from coins_jax.core.text.leaks import text_key
-from coins_jax.core.text.rules import CONNECTIVE
+from coins_jax.core.text.rules import CONNECTIVE, is_circular, sides_of
 from coins_jax.core.text.words import STOP_WORDS
 from coins_jax.evaluation.completions import Completed, Rules
 from coins_jax.evaluation.judge_models import Models, Pair
@@ -22,17 +21,6 @@ _PRONOUN = re.compile(r"\b(s?he|him|his|her)\b", re.I)
 Tally = dict[str, tuple[float, float]]
 
 
-def _sides(rule: str) -> list[str]:
-    """Both, if it is well formed."""
-    sides = CONNECTIVE.split(rule)
-    is_whole = len(sides) == 2 and all(text_key(side) and ">" not in side for side in sides)
-    return sides if is_whole else []
-
-
-def _is_circular(rule: str) -> bool:
-    return len({*map(text_key, _sides(rule))}) == 1
-
-
 def in_plain_words(side: str) -> str:
     """`Someone_A feel(s) glad (that it is over)` becomes `Someone feels glad.`"""
     words = _VARIABLE.sub(lambda found: found[1].lower(), _GLOSS.sub("", side)).split()
@@ -43,7 +31,7 @@ def in_plain_words(side: str) -> str:
 def _foretold(rules: Rules) -> Iterator[str]:
     """The side of each rule that the story did not yet have. A user may give just that side."""
     for rule in rules.texts:
-        if (sides := _sides(rule)) and not _is_circular(rule):
+        if (sides := sides_of(rule)) and not is_circular(rule):
             yield in_plain_words(sides[rules.relation == "effect"])
         elif rules.is_given and not sides:
             yield in_plain_words(CONNECTIVE.sub(" ", rule))
@@ -76,8 +64,8 @@ def tally(stories: Sequence[Completed], models: Models) -> list[Tally]:
                 continue
             followed[rules.slot].append(holds)
             for rule in rules.texts:
-                facts["rules_well_formed"].append(bool(_sides(rule)))
-                facts["rules_same_sides"].append(_is_circular(rule))
+                facts["rules_well_formed"].append(bool(sides_of(rule)))
+                facts["rules_same_sides"].append(is_circular(rule))
                 foreign = FOREIGN[rules.relation]
                 facts["rules_other_direction"].append(any(each in rule for each in foreign))
         facts["follows_rules"] = list(map(any, followed.values()))

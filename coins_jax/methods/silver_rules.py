@@ -10,6 +10,7 @@ from etils.epath import Path
 from coins_jax.core.errors import UserError
 from coins_jax.core.io.files import write_lines
 from coins_jax.core.parallel import hosts
+from coins_jax.core.text.rules import is_circular
 from coins_jax.core.workflow.stages import Stage
 from coins_jax.data import silver
 from coins_jax.data.records import RELATIONS, RuleForm, Story
@@ -73,16 +74,28 @@ class SilverRules:
         records = (silver.to_record(story, self.form, known[story.key]) for story in covered)
         hosts.on_leader(lambda: write_lines(self.workdir / FILE, records))
         sets = [(at[1], texts) for story in covered for at, texts in known[story.key].items()]
-        used = sum(
-            self.sequencer.teaches(story, texts, *at)
+        used = [
+            texts
             for story in covered
             for at, texts in known[story.key].items()
-        )
-        if used < len(sets):
+            if self.sequencer.teaches(story, texts, *at)
+        ]
+        if unused := len(sets) - len(used):
             logger.info(
                 "%d of %d rule sets are empty or foretell no sentence, and are not used",
-                len(sets) - used,
+                unused,
                 len(sets),
             )
-        counts = {"stories": len(covered), "rule_sets": len(sets), "rule_sets_used": used}
-        return counts | count_cut(self.sequencer, sets)
+        # A weak annotator writes mostly these, and joint training would learn them.
+        if circular := sum(any(map(is_circular, texts)) for texts in used):
+            logger.info(
+                "%d of the %d rule sets in use have a rule with the same text on both sides",
+                circular,
+                len(used),
+            )
+        return {
+            "stories": len(covered),
+            "rule_sets": len(sets),
+            "rule_sets_used": len(used),
+            "rule_sets_circular": circular,
+        } | count_cut(self.sequencer, sets)
