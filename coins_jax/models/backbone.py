@@ -264,8 +264,8 @@ class Backbone(nnx.Module):
 
 
 def _scans_layers() -> bool:
-    """A scan compiles one layer for all, but a CPU would copy each layer's weights in and out."""
-    return backend() != "cpu"
+    """A scan compiles one layer for all, but a CPU or a GPU spends much of a step on its copies."""
+    return backend() == "tpu"
 
 
 def _centre(table: Float[Array, "rows width"]) -> Float[Array, " width"]:
